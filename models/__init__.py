@@ -1,0 +1,1 @@
+"""Pixels in, verdict out. Knows nothing of HTTP, BentoML or Redis."""

@@ -1,0 +1,1 @@
+"""Spaces of constant curvature k: the Poincaré ball (k < 0), flat space, the projected sphere."""

@@ -1,0 +1,68 @@
+"""Layers that take points of a curved space."""
+
+import torch
+from torch import Tensor, nn
+
+from models.geometry.space import TINY, Space, norm, square
+
+
+class Gyroplane(nn.Module):
+    """‖a‖ times the signed distance to each hyperplane {z : ⟨-p ⊕ z, a⟩ = 0}.
+
+    sin_k(distance) = 2⟨-p ⊕ z, a⟩ / ((1 + k‖-p ⊕ z‖²) ‖a‖). Expanded, the Möbius sum's
+    denominator cancels and one matrix product serves all planes.
+    """
+
+    def __init__(self, space: Space, inputs: int, planes: int) -> None:
+        super().__init__()
+        self.space = space
+        self.normal = nn.Parameter(torch.randn(planes, inputs) / inputs**0.5)
+        self.point = nn.Parameter(torch.zeros(planes, inputs))
+
+    def forward(self, z: Tensor) -> Tensor:
+        k, p, length = self.space.k, self.point, norm(self.normal)
+        a = self.normal / length
+        lean = (p * a).sum(-1, keepdim=True) / self.space.room(p)
+        planes = torch.cat([a - 2 * k * lean * p, -2 * lean], -1)
+        return self.space.arsin(self.space.moments(z) @ planes.T) * length.T
+
+
+class HyperbolicLinear(nn.Module):
+    """M ⊗ x = exp₀(M log₀ x). It has no bias: with one, an SVDD can map everything to a centre."""
+
+    def __init__(self, space: Space, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.space = space
+        self.linear = nn.Linear(inputs, outputs, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.space.exp0(self.linear(self.space.log0(x)))
+
+
+class NearestCentre(nn.Module):
+    """The geodesic distance to the nearest of many frozen centres.
+
+    sin_k²(d / 2) = ‖x - c‖² / ((1 + k‖x‖²)(1 + k‖c‖²)), and the part that depends on c is linear
+    in (x, ‖x‖², 1), so the search is one matrix product. With `groups`, points come as
+    [..., groups, d] and each is compared with its own group's centres.
+    """
+
+    def __init__(self, space: Space, dimensions: int, centres: int, groups: int = 1) -> None:
+        super().__init__()
+        self.space, self.groups = space, groups
+        self.search = nn.Linear(dimensions + 1, groups * centres).requires_grad_(False)
+
+    @torch.no_grad()
+    def place(self, centres: Tensor) -> None:
+        """Takes [centres, d] or [groups, centres, d]."""
+        centres = centres.flatten(0, -2)
+        room = self.space.room(centres)
+        self.search.weight.copy_(torch.cat([-2 * centres, torch.ones_like(room)], -1) / room)
+        self.search.bias.copy_((square(centres) / room).squeeze(-1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        gaps = self.search(torch.cat([x, square(x)], -1))
+        gap = gaps.unflatten(-1, (self.groups, -1)).amin(-1)
+        if self.groups > 1:
+            gap = gap.diagonal(dim1=-2, dim2=-1).unsqueeze(-1)
+        return 2 * self.space.arsin((gap / self.space.room(x)).clamp_min(TINY).sqrt()).squeeze(-1)
