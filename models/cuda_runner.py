@@ -1,0 +1,123 @@
+"""A detector on a GPU: half precision, pinned memory, and CUDA graphs on two streams."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from queue import Queue
+
+import torch
+from torch import Tensor
+
+from models.detector import Detector, Tensors
+from models.errors import GyroscanError
+from models.runner import Runner, Shape, TileOutput, inputs
+from models.tiling import Tile
+
+BUCKETS = (1, 2, 4, 8, 16, 32, 64)
+
+
+def _pinned_like(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+
+
+class Graph:
+    """One captured pass for a fixed shape and batch size, with its copies to and from the card."""
+
+    def __init__(
+        self,
+        forward: Callable[[Sequence[Tensor]], Sequence[Tensors]],
+        example: Sequence[Tensor],
+        lane: "Lane",
+    ) -> None:
+        self.staged = [tensor.pin_memory() for tensor in example]
+        self.arguments = [tensor.to(lane.stream.device) for tensor in example]
+        # This eager pass also lets the libraries allocate what a capture may not.
+        self.results = [
+            {name: _pinned_like(tensor) for name, tensor in part.items()}
+            for part in forward(self.arguments)
+        ]
+        lane.stream.synchronize()
+        self.graph = torch.cuda.CUDAGraph()
+        # Other threads may be serving another model meanwhile.
+        with torch.cuda.graph(self.graph, lane.pool, lane.stream, "thread_local"):
+            for argument, staged in zip(self.arguments, self.staged, strict=True):
+                argument.copy_(staged, non_blocking=True)
+            for results, part in zip(self.results, forward(self.arguments), strict=True):
+                for name, tensor in part.items():
+                    results[name].copy_(tensor, non_blocking=True)
+
+    def replay(self, tiles: Sequence[Tile]) -> Sequence[Tensors]:
+        """Rows past the tiles keep old pixels; no row affects another, and theirs go unread."""
+        inputs(tiles, out=self.staged)
+        self.graph.replay()
+        torch.cuda.current_stream().synchronize()
+        return self.results
+
+
+@dataclass
+class Lane:
+    """While one lane computes, the other copies."""
+
+    stream: torch.cuda.Stream
+    pool: tuple[int, int] = field(default_factory=torch.cuda.graph_pool_handle)
+    graphs: dict[tuple[Shape, int], Graph] = field(default_factory=dict)
+
+
+class CudaRunner(Runner):
+    max_batch = BUCKETS[-1]
+    lanes = 2
+
+    def __init__(self, detector: Detector, device: torch.device, exact: bool = False) -> None:
+        self.device = device
+        super().__init__(detector, exact)
+        self._all = [Lane(torch.cuda.Stream(device)) for _ in range(self.lanes)]
+        self._free: Queue[Lane] = Queue()
+        for lane in self._all:
+            self._free.put(lane)
+        self._busy = threading.local()
+        self._captured: list[Tensor] = []
+        torch.cuda.synchronize(device)
+
+    def _prepare(self, exact: bool) -> None:
+        if not exact:
+            self.detector.trunk.narrow(torch.float16)
+
+    @torch.inference_mode()
+    def warm_up(self, tile: Tile) -> None:
+        """Captures graphs for tiles like this one. Other shapes run without a graph."""
+        cells = tile.rows.stop - tile.rows.start, tile.columns.stop - tile.columns.start
+        # The graphs read this tensor, so it must outlive the trunk's cache of them.
+        self._captured.append(self.detector.trunk.positions(*cells))
+        torch.cuda.synchronize(self.device)
+        for lane in self._all:
+            with torch.cuda.device(self.device), torch.cuda.stream(lane.stream):
+                for size in reversed(BUCKETS):
+                    graph = Graph(self._forward, inputs([tile] * size), lane)
+                    lane.graphs[tile.pixels.shape, size] = graph
+
+    def run(self, tiles: Sequence[Tile]) -> list[TileOutput]:
+        lane = self._busy.lane = self._free.get()
+        try:
+            with torch.cuda.device(self.device), torch.cuda.stream(lane.stream):
+                return super().run(tiles)
+        finally:
+            self._free.put(lane)
+
+    def _execute(self, tiles: Sequence[Tile]) -> Sequence[Tensors]:
+        bucket = next((size for size in BUCKETS if size >= len(tiles)), 0)
+        if graph := self._busy.lane.graphs.get((tiles[0].pixels.shape, bucket)):
+            results: Sequence[Tensors] = graph.replay(tiles)
+            return results
+        return [{name: t.cpu() for name, t in part.items()} for part in super()._execute(tiles)]
+
+
+def runner_for(detector: Detector, device: str = "auto", exact: bool = False) -> Runner:
+    """`device` is cpu, cuda, cuda:N, or auto for the first GPU if there is one."""
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cpu":
+        return Runner(detector, exact)
+    index = int(device.partition(":")[2] or 0)
+    if index >= torch.cuda.device_count():
+        raise GyroscanError(f"there is no GPU {index}: torch sees {torch.cuda.device_count()}")
+    return CudaRunner(detector, torch.device("cuda", index), exact)

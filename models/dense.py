@@ -1,0 +1,56 @@
+"""Matrix products at the CPU's full rate.
+
+torch's default float32 product reaches under half of oneDNN's rate on AMD, and its bfloat16
+product rearranges the weights on every call.
+"""
+
+import torch
+from torch import Tensor, nn
+
+
+def _has_onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in (
+        "AVX2",
+        "AVX512",
+    )
+
+
+def has_fast_bfloat16() -> bool:
+    return _has_onednn() and torch.cpu._is_avx512_bf16_supported()
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b.T on the CPU, without gradients."""
+    if not _has_onednn():
+        return a @ b.T
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(
+        a.contiguous(), b.contiguous(), None, "none", [], ""
+    )
+    return result
+
+
+class LinearGELU(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return nn.functional.gelu(super().forward(input))
+
+
+class _Packed(nn.Module):
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 256)
+        self.bias = None if layer.bias is None else layer.bias.detach()
+        self.after = ("gelu", [], "none") if isinstance(layer, LinearGELU) else ("none", [], "")
+
+    def forward(self, x: Tensor) -> Tensor:
+        result: Tensor = torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, *self.after)
+        return result
+
+
+def pack(network: nn.Module) -> None:
+    """Swaps every linear layer for a faster one that cannot be trained or saved."""
+    if not _has_onednn():
+        return
+    for parent in list(network.modules()):
+        for name, layer in parent.named_children():
+            if isinstance(layer, nn.Linear):
+                setattr(parent, name, _Packed(layer))

@@ -1,0 +1,117 @@
+"""One pass over the good images, keeping a sample of their features whose size is bounded."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+
+from models.detector import GRID, pool
+from models.fitting.defects import with_defects
+from models.fitting.survey import thumbnail
+from models.frames import Frame
+from models.runner import Runner, inputs
+from models.tiling import Plan, Tile
+
+PATCHES = 60_000
+GRIDS = 256
+FLAWED_TILES = 160
+LEAST_TILES = 160  # Fewer are shown again, slightly shifted, until there are this many.
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Features, each with the index of the image that it came from."""
+
+    values: Tensor
+    images: Tensor
+
+    def of(self, chosen: Tensor, most: int | None = None) -> Tensor:
+        """The rows of the chosen images, shuffled."""
+        rows = chosen[self.images].nonzero()[:, 0]
+        return self.values[rows[torch.randperm(len(rows))[:most]]]
+
+
+class _Collector:
+    """Fills one buffer: thousands of small tensors between large ones would fragment the heap."""
+
+    def __init__(self, capacity: int, *shape: int) -> None:
+        self._values = torch.empty(capacity, *shape, dtype=torch.float16)
+        self._images = torch.empty(capacity, dtype=torch.long)
+        self._count = 0
+
+    def add(self, values: Tensor, image: int) -> None:
+        values = values[: len(self._values) - self._count]
+        rows = slice(self._count, self._count + len(values))
+        self._values[rows], self._images[rows], self._count = values, image, rows.stop
+
+    def rows(self) -> Rows:
+        return Rows(self._values[: self._count], self._images[: self._count])
+
+
+@dataclass(frozen=True)
+class Sample:
+    patches: Rows  # [n, features] of good cells
+    flaws: Rows  # [n, features] of cells with a synthetic defect
+    grids: Rows  # [n, GRID, GRID, features] of whole frames
+    thumbnails: np.ndarray
+
+
+class _Quota:
+    """Spreads a total evenly over a known number of turns."""
+
+    def __init__(self, total: int, turns: int) -> None:
+        self._total, self._turns, self._turn = total, turns, 0
+
+    def take(self) -> int:
+        before, self._turn = self._turn * self._total // self._turns, self._turn + 1
+        return self._turn * self._total // self._turns - before
+
+
+def _shifted(pixels: np.ndarray, offset: np.ndarray) -> np.ndarray:
+    matrix = np.c_[np.eye(2), offset]
+    return cv2.warpAffine(pixels, matrix, pixels.shape[1::-1], borderMode=cv2.BORDER_REFLECT)
+
+
+def sample(frames: Iterable[Frame], plans: list[Plan], runner: Runner, seed: int) -> Sample:
+    trunk, rng = runner.detector.trunk, np.random.default_rng(seed)
+    tiles, width = sum(len(plan.places) for plan in plans), trunk.config.features
+    views = max(1, round(LEAST_TILES / tiles))
+    patches, flaws = _Collector(PATCHES, width), _Collector(PATCHES // 8, width)
+    grids = _Collector(GRIDS, GRID, GRID, width)
+    patch_quota, flaw_quota = _Quota(PATCHES, tiles * views), _Quota(FLAWED_TILES, tiles * views)
+    grid_quota = _Quota(GRIDS, len(plans) * views)
+    thumbnails = []
+
+    def features(pixels: np.ndarray) -> Tensor:
+        with torch.inference_mode():
+            cells: Tensor = trunk(torch.tensor(pixels, device=runner.device)[None])
+        return cells.cpu()
+
+    def some(cells: Tensor, most: int) -> Tensor:
+        return cells[torch.from_numpy(rng.permutation(len(cells))[:most])]
+
+    def add_flawed(tile: Tile, image: int) -> None:
+        flawed = with_defects(tile.pixels, rng)
+        cells = features(flawed)[0]
+        change = cv2.absdiff(flawed, tile.pixels).max(2)
+        changed = cv2.resize(change, cells.shape[1::-1], interpolation=cv2.INTER_AREA) > 4
+        flaws.add(some(cells[torch.from_numpy(changed)], PATCHES // 8 // FLAWED_TILES), image)
+
+    for image, frame in enumerate(frames):
+        thumbnails.append(thumbnail(frame.image))
+        for view in range(views):
+            reach = math.ceil(frame.plan.cell / 4) if view else 0
+            offset = rng.integers(-reach, reach + 1, 2)
+            grid = torch.zeros(1, GRID, GRID, width)
+            for tile in map(frame.tile, range(len(frame))):
+                cells = features(_shifted(tile.pixels, offset) if view else tile.pixels)
+                grid += pool(cells, *inputs([tile])[1:])
+                patches.add(some(cells.flatten(0, 2), patch_quota.take()), image)
+                for _ in range(flaw_quota.take()):
+                    add_flawed(tile, image)
+            grids.add(grid[: grid_quota.take()], image)
+    return Sample(patches.rows(), flaws.rows(), grids.rows(), np.stack(thumbnails))

@@ -1,0 +1,67 @@
+"""A first look at the training files, before any slow work: faults, bit depth and duplicates."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from models.datasets import opened
+from models.images import BIT_DEPTHS, Photo
+
+THUMBNAIL = 32
+NEIGHBOURS = 8
+
+
+@dataclass(frozen=True)
+class Survey:
+    files: list[Path]  # Without exact copies.
+    sizes: list[tuple[int, int]]
+    bit_depth: int | None  # None if every file has 8 bits.
+
+
+def survey(files: Iterable[Path]) -> Survey:
+    found: dict[bytes, tuple[Path, tuple[int, int]]] = {}
+    peak = -1
+    for file in files:
+        with opened(file) as data:
+            photo = Photo(data)
+            found.setdefault(hashlib.sha256(data).digest(), (file, (photo.width, photo.height)))
+            if photo.deep and not photo.white:
+                peak = max(peak, int(photo.samples().max()))
+    bit_depth = next(bits for bits in BIT_DEPTHS if peak < 2**bits) if peak >= 0 else None
+    return Survey([f for f, _ in found.values()], [size for _, size in found.values()], bit_depth)
+
+
+def thumbnail(image: Image.Image) -> np.ndarray:
+    small = image.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BOX).convert("L")
+    return np.asarray(small).ravel()
+
+
+def duplicate_groups(thumbnails: np.ndarray) -> np.ndarray:
+    """A number for each image, shared by near-copies: the same shot saved again, or a burst.
+
+    Near-copies are alike in absolute terms, and far more alike than either is to its other
+    neighbours. The first alone would join all well-aligned parts, the second a rare variant.
+    """
+    count = len(thumbnails)
+    points = thumbnails - thumbnails.mean(0, dtype=np.float32)
+    norms, rank = (points * points).sum(1), min(NEIGHBOURS, count - 1)
+    neighbours, gaps = np.empty((count, rank + 1), int), np.empty((count, rank + 1))
+    for start in range(0, count, 256):
+        rows = slice(start, start + 256)
+        squares = norms[rows, None] + norms - 2 * points[rows] @ points.T
+        neighbours[rows] = squares.argpartition(rank, 1)[:, : rank + 1]
+        nearest = np.take_along_axis(squares, neighbours[rows], 1)
+        gaps[rows] = np.sqrt(nearest.clip(0) / points.shape[1])  # In grey levels.
+    usual = gaps.max(1)
+    close = (gaps < 0.3 * np.minimum(usual[:, None], usual[neighbours])) & (gaps < 2) | (gaps < 0.1)
+    links = coo_array(
+        (np.ones(close.sum()), (close.nonzero()[0], neighbours[close])), (count, count)
+    )
+    groups: np.ndarray = connected_components(links, directed=False)[1]
+    return groups

@@ -1,0 +1,182 @@
+"""Fits the heads to a sample of trunk features."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from models.dense import product
+from models.detector import REACH, Heads, HeadsConfig
+from models.fitting.sampling import Sample
+from models.geometry.space import geoopt, square
+from models.sp_vae import SPVAE
+from models.svdd import SVDD, GridSVDD
+
+CHUNK = 4096
+CANDIDATES = 30_000
+
+
+@dataclass(frozen=True)
+class Training:
+    vae_steps: int = 300
+    svdd_steps: int = 60
+    batch: int = 256
+    beta: float = 0.1
+    noise: float = 0.5
+    refinements: int = 1
+
+
+@torch.no_grad()
+def train_heads(
+    sample: Sample, chosen: Tensor, config: HeadsConfig, training: Training
+) -> tuple[Heads, HeadsConfig]:
+    """Heads that have seen only the chosen images, and the sizes that the sample allowed."""
+    patches, grids = sample.patches.of(chosen), sample.grids.of(chosen, config.layouts)
+    width = min(config.features, patches.shape[1])
+    config = replace(
+        config,
+        features=width,
+        directions=min(config.directions, width),
+        centres=min(config.centres, max(1, len(patches) // 4)),
+        layouts=len(grids),
+    )
+    heads = Heads(config, patches.shape[1])
+    _half_whiten(heads.project, patches[:CANDIDATES])
+
+    def project(x: Tensor) -> Tensor:
+        weight, bias = heads.project.weight, heads.project.bias
+        rows = [product(part.float(), weight) + bias for part in x.flatten(0, -2).split(CHUNK)]
+        return torch.cat(rows).unflatten(0, x.shape[:-1])
+
+    good, flawed, grids = project(patches), project(sample.flaws.of(chosen)), project(grids)
+    exemplars = good[_farthest_points(good[:CANDIDATES], config.centres)]
+    heads.novelty.centres.place(heads.novelty.embed(exemplars))
+    for _ in range(training.refinements):
+        exemplars = _refined(exemplars, good)
+    _train_flaw(heads.flaw, good, flawed, exemplars, training)
+    _train_vae(heads.sp_vae, good, training)
+    _place_grid(heads.layout, grids, each=True)
+    _place_grid(heads.positions, grids, each=False)
+    return heads, config
+
+
+def _spectrum(x: Tensor, floor: float) -> tuple[Tensor, Tensor]:
+    """Variances about zero, rising and raised by `floor` of their mean, and their axes as rows."""
+    moments = torch.zeros(x.shape[1], x.shape[1])
+    for part in x.split(CHUNK):
+        columns = part.float().T.contiguous()
+        moments += product(columns, columns)
+    variances, axes = torch.linalg.eigh(moments.double() / max(len(x), 1))
+    return (variances.clamp_min(0) + floor * variances.mean() + 1e-8).float(), axes.T.float()
+
+
+def _half_whiten(layer: nn.Linear, x: Tensor) -> None:
+    """PCA halfway to white: rare directions gain a voice without noise drowning the rest."""
+    mean = x.mean(0, dtype=torch.float32)
+    variances, axes = (
+        part[-layer.out_features :] for part in _spectrum(x - mean.to(x.dtype), 1e-3)
+    )
+    layer.weight.copy_(axes * variances[:, None] ** -0.25 / variances.sqrt().mean().sqrt())
+    layer.bias.copy_(-layer.weight @ mean)
+
+
+def _farthest_points(x: Tensor, count: int) -> list[int]:
+    """Greedy cover of x, searched in a random projection that fits the CPU's cache."""
+    points = product(torch.randn(64, x.shape[1]), x)
+    norms = points.square().sum(0)
+    nearest, chosen = torch.full_like(norms, torch.inf), [0]
+    while len(chosen) < count:
+        last = chosen[-1]
+        gaps = torch.addmv(norms + norms[last], points.T, points[:, last], alpha=-2)
+        chosen.append(int(torch.minimum(nearest, gaps, out=nearest).numpy().argmax()))
+    return chosen
+
+
+def _nearest(x: Tensor, centres: Tensor) -> Tensor:
+    half = square(centres).T / 2
+    parts = [product(part, centres).sub_(half).numpy().argmax(1) for part in x.split(512)]
+    return torch.cat([torch.from_numpy(part) for part in parts])
+
+
+def _residuals(x: Tensor, centres: Tensor) -> Tensor:
+    return x - centres[_nearest(x, centres)]
+
+
+def _refined(centres: Tensor, x: Tensor) -> Tensor:
+    """Each centre moved to the mean of itself and the points nearest to it."""
+    nearest = _nearest(x, centres)
+    counts = torch.bincount(nearest, minlength=len(centres))[:, None]
+    return centres.index_add(0, nearest, x) / (counts + 1)
+
+
+def _descend(
+    parameters: Iterable[nn.Parameter],
+    loss: Callable[[], Tensor],
+    steps: int,
+    rate: float,
+    decay: float = 0.0,
+) -> None:
+    optimiser = geoopt().optim.RiemannianAdam(parameters, rate, weight_decay=decay)
+    for step in range(steps):
+        optimiser.param_groups[0]["lr"] = rate * min(1.0, 2 * (1 - step / steps))
+        optimiser.zero_grad()
+        with torch.enable_grad():
+            loss().backward()
+        optimiser.step()
+
+
+def _draw(x: Tensor, count: int) -> Tensor:
+    return x[torch.randint(len(x), (count,))]
+
+
+def _train_vae(vae: SPVAE, good: Tensor, training: Training) -> None:
+    def loss() -> Tensor:
+        return -vae.elbo(_draw(good, training.batch), training.beta, training.noise).mean()
+
+    vae.gyroplane.point = vae.space.attach(vae.gyroplane.point)
+    _descend(vae.parameters(), loss, training.vae_steps, 3e-3)
+
+
+def _train_flaw(
+    svdd: SVDD, good: Tensor, flawed: Tensor, exemplars: Tensor, training: Training
+) -> None:
+    """Starts at the linear metric that best tells the two kinds of residual apart.
+
+    Training then draws good patches to the frozen centres and pushes flawed ones away.
+    """
+    flawed = flawed if len(flawed) else good[:1]
+    variances, axes = _spectrum(_residuals(good[-CANDIDATES // 2 :], exemplars), 1e-2)
+    white = axes * variances[:, None] ** -0.5
+    encoder, layer = (m for m in svdd.modules() if isinstance(m, nn.Linear) and m.bias is None)
+    residuals = product(_residuals(flawed, exemplars), white)
+    gains, axes = (part[-encoder.out_features :] for part in _spectrum(residuals, 1e-2))
+    metric = axes * gains[:, None] ** 0.5 @ white
+    encoder.weight.copy_(metric * _to_reach(product(good[:CHUNK], metric)))
+    layer.weight.copy_(torch.eye(encoder.out_features))
+    svdd.centres.place(svdd.embed(exemplars))
+    unit = svdd.loss(good[-CHUNK:]) + 1e-9
+
+    def loss() -> Tensor:
+        away = svdd(_draw(flawed, training.batch // 2))[0].square() / unit
+        return svdd.loss(_draw(good, training.batch)) / unit + (4 / (1 + away)).mean()
+
+    _descend([layer.weight], loss, training.svdd_steps, 1e-3, decay=5e-7)
+
+
+def _to_reach(x: Tensor) -> Tensor:
+    return REACH / square(x).mean().sqrt().clamp_min(1e-3)
+
+
+def _place_grid(svdd: GridSVDD, grids: Tensor, each: bool) -> None:
+    """Centres at each good frame's positions, or one at their mean, in a whitened metric."""
+    pooled = svdd.pool(grids)
+    svdd.origin.copy_(pooled.mean(0))
+    spread = (pooled - svdd.origin).flatten(0, 1)
+    variances, axes = _spectrum(spread, 0.1)
+    white = axes * variances[:, None] ** -0.5
+    # Scaled by the features, not by their spread: aligned parts vary so little that any real
+    # change would otherwise land on the ball's edge.
+    svdd.encoder.weight.copy_(white * _to_reach(product(pooled.flatten(0, 1)[:CHUNK], white)))
+    centres = svdd.embed(grids).transpose(0, 1)
+    svdd.centres.place(centres if each else svdd.space.barycentre(centres)[:, None])

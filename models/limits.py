@@ -1,0 +1,63 @@
+"""Which frames a model can judge at all. The limits lie far outside the training images."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from models.frames import STATISTICS, Reading
+
+
+@dataclass(frozen=True)
+class Look:
+    """What a frame looks like, whatever the part in it."""
+
+    brightness: float
+    glare: float
+    focus: float  # Fine detail over contrast, so that light does not change it.
+    aspect: float
+    cells: int
+
+    @classmethod
+    def of(cls, reading: Reading) -> "Look":
+        s = dict(zip(STATISTICS, reading.arrays["statistics"].tolist(), strict=True))
+        focus = s["sharpness"] / max(s["contrast"], 1)
+        aspect = reading.width / reading.height
+        return cls(s["brightness"], s["glare"], focus, aspect, reading.arrays["sp_vae"].size)
+
+
+@dataclass(frozen=True)
+class Limits:
+    darkest: float
+    most_glare: float
+    least_focus: float
+    aspects: tuple[float, float]
+    fewest_cells: int
+
+    @classmethod
+    def around(cls, looks: Sequence[Look]) -> "Limits":
+        glare = max(look.glare for look in looks)
+        narrowest, widest = min(look.aspect for look in looks), max(look.aspect for look in looks)
+        slack = 1.2 * (widest / narrowest) ** 0.5  # Where shapes vary, more are to come.
+        return cls(
+            darkest=0.35 * min(look.brightness for look in looks),
+            most_glare=glare + 0.3,
+            least_focus=0.3 * min(look.focus for look in looks),
+            aspects=(narrowest / slack, widest * slack),
+            fewest_cells=min(look.cells for look in looks) // 2,
+        )
+
+    def fault(self, look: Look) -> str | None:
+        narrowest, widest = self.aspects
+        if not narrowest <= look.aspect <= widest:
+            return (
+                f"wrong shape: the frame's width is {look.aspect:.2f} times its height, "
+                f"and the model takes {narrowest:.2f} to {widest:.2f}"
+            )
+        if look.cells < self.fewest_cells:
+            return "too small: the frame has far fewer pixels than the model was fitted on"
+        if look.brightness < self.darkest:
+            return f"too dark: brightness is {look.brightness:.0f}, the limit {self.darkest:.0f}"
+        if look.glare > self.most_glare:
+            return f"glare: {look.glare:.0%} of the frame is white, the limit {self.most_glare:.0%}"
+        if look.focus < self.least_focus:
+            return f"blurred or blank: focus is {look.focus:.3f}, the limit {self.least_focus:.3f}"
+        return None

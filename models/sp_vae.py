@@ -1,0 +1,58 @@
+"""The stereographic projection VAE, around any encoder and decoder."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from models.geometry.layers import Gyroplane
+from models.geometry.space import Space
+from models.geometry.wrapped_normal import WrappedNormal
+
+
+@dataclass(frozen=True)
+class SPVAEConfig:
+    curvature: float = -1.0
+    hidden: int = 400
+    latent: int = 48
+
+
+class SPVAE(nn.Module):
+    """`encoder` maps an input to `hidden` numbers, and `decoder` maps as many back."""
+
+    def __init__(self, config: SPVAEConfig, encoder: nn.Module, decoder: nn.Module) -> None:
+        super().__init__()
+        self.space = Space(config.curvature)
+        # A unit prior would put most samples past float32's reach in the ball.
+        self.prior_scale = config.latent**-0.5
+        self.encoder = encoder
+        self.head = nn.Linear(config.hidden, 2 * config.latent)
+        self.gyroplane = Gyroplane(self.space, config.latent, config.hidden)
+        self.decoder = decoder
+
+    def posterior(self, x: Tensor) -> WrappedNormal:
+        tangent, spread = self.head(self.encoder(x)).chunk(2, -1)
+        mean = self.space.exp0(tangent * (self.prior_scale / 2))
+        return WrappedNormal(self.space, mean, self.prior_scale * (spread - 2).sigmoid() + 1e-4)
+
+    def decode(self, z: Tensor) -> Tensor:
+        decoded: Tensor = self.decoder(self.gyroplane(z) / self.prior_scale)
+        return decoded
+
+    def elbo(self, x: Tensor, beta: float, noise: float = 0.0) -> Tensor:
+        """log p(x|z) - β (log q(z|x) - log p(z)) for each input, from one sample of z.
+
+        The likelihood is a unit Gaussian, less its constant. With `noise` on the encoder's input
+        the model learns to restore good parts rather than to copy what it is shown.
+        """
+        posterior = self.posterior(x + noise * torch.randn_like(x) if noise else x)
+        z = posterior.rsample()
+        origin = z.new_zeros(z.shape[-1])
+        prior = WrappedNormal(self.space, origin, origin + self.prior_scale)
+        error = (self.decode(z) - x).square().flatten(1).sum(1)
+        return -error / 2 - beta * (posterior.log_prob(z) - prior.log_prob(z))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """What the posterior mean fails to reconstruct, and that mean."""
+        mean = self.posterior(x).mean
+        return x - self.decode(mean), mean

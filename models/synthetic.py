@@ -1,0 +1,30 @@
+"""Drawn parts, for the demo and for tests: a brushed steel flange on a dark belt."""
+
+import cv2
+import numpy as np
+
+SIDE = 384
+
+
+def flange(seed: int, scratched: bool = False) -> np.ndarray:
+    """RGB pixels of one part. Light, position and grain differ from seed to seed."""
+    rng = np.random.default_rng(seed)
+    y, x = np.mgrid[:SIDE, :SIDE] - (SIDE / 2 + rng.normal(0, 2, 2))[:, None, None]
+    radius = np.hypot(x, y)
+    metal = np.minimum(160 - radius, radius - 48)
+    for angle in np.arange(6) * np.pi / 3 + rng.normal(0, 0.02):
+        metal = np.minimum(metal, np.hypot(x - 128 * np.cos(angle), y - 128 * np.sin(angle)) - 14)
+    grain = np.interp(radius, np.arange(SIDE), rng.normal(0, 3, SIDE))
+    steel = 165 + grain + 18 * np.cos(2 * np.arctan2(y, x) + rng.normal(0, 0.15))
+    grey = 38 + (steel - 38) * metal.clip(0, 1.5) / 1.5
+    if scratched:
+        angle = rng.uniform(0, 2 * np.pi) + np.linspace(0, 0.7, 8)
+        reach = np.linspace(66, 104, 8) + rng.normal(0, 1.5, 8)
+        points = SIDE / 2 + reach[:, None] * np.c_[np.cos(angle), np.sin(angle)]
+        mark = np.zeros((SIDE, SIDE), np.uint8)
+        cv2.polylines(mark, [points.astype(np.int32)], False, 255, 2, cv2.LINE_AA)
+        grey *= 1 - 0.65 * mark / 255
+    pixels = grey[..., None] * rng.normal(1, 0.03) * [0.97, 1, 1.05] + rng.normal(
+        0, 2, (SIDE, SIDE, 1)
+    )
+    return np.asarray(pixels.clip(0, 255).astype(np.uint8))

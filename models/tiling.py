@@ -1,0 +1,126 @@
+"""Lays a grid of cells over a frame and cuts it into overlapping tiles. Knows no model."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
+
+import numpy as np
+from PIL import Image
+
+from models.errors import ImageTooLarge
+
+MAX_CELLS = 500_000
+CELL_PER_DEFECT = 2.0  # A defect is found once it is about half a cell across.
+
+
+@dataclass(frozen=True)
+class Span:
+    """A tile's cells along one axis. It speaks for those that are more central in it."""
+
+    start: int
+    stop: int
+    own_start: int
+    own_stop: int
+    frame: int
+
+    @property
+    def in_frame(self) -> slice:
+        return slice(self.own_start, self.own_stop)
+
+    @property
+    def in_tile(self) -> slice:
+        return slice(self.own_start - self.start, self.own_stop - self.start)
+
+
+@lru_cache(maxsize=1024)
+def shares(span: Span, bands: int) -> np.ndarray:
+    """[bands, cells]: what each cell of the tile adds to the mean of each band of the frame."""
+    cells, edges = np.arange(span.start, span.stop), np.linspace(0, span.frame, bands + 1)[:, None]
+    overlap = (np.minimum(cells + 1, edges[1:]) - np.maximum(cells, edges[:-1])).clip(0)
+    owned = (cells >= span.own_start) & (cells < span.own_stop)
+    return (overlap * owned * bands / span.frame).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Tile:
+    pixels: np.ndarray  # [height, width, 3] uint8
+    rows: Span
+    columns: Span
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How one frame is resized and cut. Nothing is cropped or padded."""
+
+    width: int
+    height: int
+    cell: int
+    rows: int
+    columns: int
+    places: list[tuple[Span, Span]]
+
+    @property
+    def shrink(self) -> int:
+        """How far the decoder may reduce the frame before any tile would lose detail."""
+        spare = min(self.width / self.columns, self.height / self.rows) / self.cell
+        return next(factor for factor in (8, 4, 2, 1) if factor <= max(spare, 1))
+
+    @property
+    def smallest_defect(self) -> float:
+        return self.width / self.columns / CELL_PER_DEFECT
+
+    def blank_tile(self) -> Tile:
+        rows, columns = self.places[0]
+        shape = rows.stop * self.cell, columns.stop * self.cell, 3
+        return Tile(np.zeros(shape, np.uint8), rows, columns)
+
+    def cut(self, image: Image.Image, index: int) -> Tile:
+        """One tile of the frame, which was decoded with this plan's `shrink`."""
+        rows, columns = self.places[index]
+        x, y = self.width / self.shrink / self.columns, self.height / self.shrink / self.rows
+        right, bottom = min(columns.stop * x, image.width), min(rows.stop * y, image.height)
+        size = (columns.stop - columns.start) * self.cell, (rows.stop - rows.start) * self.cell
+        box = columns.start * x, rows.start * y, right, bottom
+        tile = image.resize(size, Image.Resampling.BICUBIC, box)
+        return Tile(np.asarray(tile if tile.mode == "RGB" else tile.convert("RGB")), rows, columns)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    cells: int  # A frame's budget, whatever its size and shape.
+    cell: int = 14  # Side of a cell in the network's pixels.
+    min_side: int = 6  # Cells across a thin part, even past the budget.
+    tile_side: int = 22  # A tile has at most this many cells, squared.
+    overlap: int = 4
+    max_zoom: float = 2.0  # Enlarging a small frame further shows nothing new.
+    smallest_defect: float | None = None  # In the frame's pixels; raises the budget to suit.
+
+    def plan(self, width: int, height: int) -> Plan:
+        pitch = max(math.sqrt(width * height / self.cells), self.cell / self.max_zoom)
+        if self.smallest_defect:
+            pitch = min(
+                pitch, max(CELL_PER_DEFECT * self.smallest_defect, self.cell / self.max_zoom)
+            )
+        # Rounding the short side first and the long side to match keeps cells square.
+        short, long = sorted((width, height))
+        across = max(round(short / pitch), min(self.min_side, math.ceil(short / 4)))
+        along = round(across * long / short)
+        if across * along > MAX_CELLS:
+            raise ImageTooLarge(
+                f"{width} x {height} px needs {across * along:,} cells, past the limit of "
+                f"{MAX_CELLS:,}: fit with a larger --smallest-defect"
+            )
+        narrow = self._spans(across, self.tile_side)
+        wide = self._spans(along, self.tile_side**2 // narrow[0].stop)
+        rows, columns = (narrow, wide) if height <= width else (wide, narrow)
+        places = [(row, column) for row in rows for column in columns]
+        return Plan(width, height, self.cell, rows[0].frame, columns[0].frame, places)
+
+    def _spans(self, cells: int, longest: int) -> list[Span]:
+        """The fewest equal spans that cover the cells and overlap enough."""
+        count = max(1, math.ceil((cells - self.overlap) / (longest - self.overlap)))
+        length = math.ceil((cells + (count - 1) * self.overlap) / count)
+        starts = [round(i * (cells - length) / max(count - 1, 1)) for i in range(count)]
+        seams = [0, *((a + length + b) // 2 for a, b in pairwise(starts)), cells]
+        return [Span(s, s + length, seams[i], seams[i + 1], cells) for i, s in enumerate(starts)]

@@ -1,0 +1,167 @@
+"""Pixels to patch features: a frozen DINOv2 vision transformer with registers.
+
+Norm gains, layer scales and the attention scale are folded into the linear layers when the
+published weights are read, so a block is four matrix products, attention and two plain norms.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from models.dense import LinearGELU
+from models.errors import BadModel
+
+PATCH = 14
+PREFIX = 5  # The class token and four registers.
+HEAD = 64
+TRAINED_GRID = 37
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A pinned file on huggingface.co."""
+
+    repository: str
+    revision: str
+
+    def fetch(self) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        try:
+            return Path(
+                hf_hub_download(self.repository, "model.safetensors", revision=self.revision)
+            )
+        except Exception as error:  # The hub's client raises errors of several libraries.
+            raise BadModel(
+                f"the trunk could not be downloaded ({type(error).__name__}). Without a network, "
+                f"copy https://huggingface.co/{self.repository}/resolve/{self.revision}/"
+                "model.safetensors to this machine and pass it as --trunk-weights"
+            ) from None
+
+
+@dataclass(frozen=True)
+class TrunkConfig:
+    width: int
+    taps: tuple[int, ...]  # Blocks, from 0, whose outputs are joined. Later ones are dropped.
+
+    @property
+    def features(self) -> int:
+        return self.width * len(self.taps)
+
+
+def _norm(x: Tensor) -> Tensor:
+    return F.layer_norm(x, x.shape[-1:], eps=1e-6)
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.heads = max(1, width // HEAD)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
+        self.up = LinearGELU(width, 4 * width)
+        self.down = nn.Linear(4 * width, width)
+
+    def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """Adds to x [batch, tokens, width], kept in float32 so that rounding does not pile up."""
+        q, k, v = (
+            self.qkv(_norm(x).to(dtype)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        )
+        if x.is_cpu and dtype == torch.bfloat16:  # Twice as fast as the fused kernel there.
+            mixed = (q @ k.mT).softmax(-1) @ v
+        else:
+            mixed = F.scaled_dot_product_attention(q, k, v, scale=1.0)
+        x += self.out(mixed.transpose(1, 2).flatten(2))
+        x += self.down(self.up(_norm(x).to(dtype)))
+        return x
+
+
+class Trunk(nn.Module):
+    prefix: Tensor
+    position: Tensor
+
+    def __init__(self, config: TrunkConfig) -> None:
+        super().__init__()
+        self.config, self.dtype = config, torch.float32
+        self.embed = nn.Linear(PATCH * PATCH * 3, config.width)
+        self.blocks = nn.ModuleList(Block(config.width) for _ in range(max(config.taps) + 1))
+        self.register_buffer("prefix", torch.zeros(1, PREFIX, config.width))
+        self.register_buffer("position", torch.zeros(1, config.width, TRAINED_GRID, TRAINED_GRID))
+        self.positions = lru_cache(maxsize=64)(self._positions)
+        self.requires_grad_(False)
+
+    def narrow(self, dtype: torch.dtype) -> None:
+        """Runs the matrix products in a narrower type."""
+        self.dtype = dtype
+        self.embed.to(dtype)
+        self.blocks.to(dtype)
+
+    def _positions(self, rows: int, columns: int) -> Tensor:
+        grid = F.interpolate(self.position, (rows, columns), mode="bicubic", antialias=True)
+        return grid.flatten(2).mT.contiguous()
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        """uint8 [batch, height, width, 3] to float32 [batch, rows, columns, features]."""
+        batch, rows, columns = len(pixels), pixels.shape[1] // PATCH, pixels.shape[2] // PATCH
+        patches = pixels.view(batch, rows, PATCH, columns, PATCH * 3).transpose(2, 3)
+        # Whole numbers this small are exact in 16-bit floats.
+        x = self.embed(patches.reshape(batch, rows * columns, -1).to(self.dtype) - 128)
+        x = torch.cat([self.prefix.expand(batch, -1, -1), x + self.positions(rows, columns)], 1)
+        taps = []
+        for index, block in enumerate(self.blocks):
+            x = block(x, self.dtype)
+            if index in self.config.taps:
+                taps.append(_norm(x[:, PREFIX:]))
+        return torch.cat(taps, -1).unflatten(1, (rows, columns))
+
+
+def pretrained(file: Path, taps: tuple[int, ...]) -> Trunk:
+    """A trunk from a safetensors file in timm's naming."""
+    try:
+        weights = {name: tensor.float() for name, tensor in load_file(file).items()}
+        with torch.device("meta"):
+            trunk = Trunk(TrunkConfig(weights["cls_token"].shape[-1], taps))
+        trunk.load_state_dict(_folded(weights, len(trunk.blocks)), assign=True)
+    except (OSError, SafetensorError, KeyError, RuntimeError) as error:
+        raise BadModel(
+            f"{file} is not a safetensors file of a DINOv2 ViT with registers: {error}"
+        ) from None
+    return trunk
+
+
+def _folded(timm: dict[str, Tensor], depth: int) -> dict[str, Tensor]:
+    width = timm["cls_token"].shape[-1]
+    state = {
+        "prefix": torch.cat([timm["cls_token"], timm["reg_token"]], 1),
+        "position": timm["pos_embed"].mT.reshape(1, width, TRAINED_GRID, TRAINED_GRID).contiguous(),
+    }
+
+    def fold(
+        name: str, source: str, gain: Tensor | None, shift: Tensor | None, scale: Tensor
+    ) -> None:
+        """scale * (W (gain * x + shift) + b) as one linear layer."""
+        weight, bias = timm[f"{source}.weight"], timm[f"{source}.bias"]
+        if weight.ndim == 4:
+            weight = weight.permute(0, 2, 3, 1).flatten(1)
+        if gain is not None and shift is not None:
+            weight, bias = weight * gain, bias + weight @ shift
+        state[f"{name}.weight"], state[f"{name}.bias"] = weight * scale[:, None], bias * scale
+
+    one = torch.ones(1)
+    mean, std = torch.tensor(MEAN).repeat(PATCH**2), torch.tensor(STD).repeat(PATCH**2)
+    fold("embed", "patch_embed.proj", 1 / (255 * std), (128 / 255 - mean) / std, one)
+    queries = torch.cat([torch.full((width,), min(width, HEAD) ** -0.5), torch.ones(2 * width)])
+    for block in (f"blocks.{index}" for index in range(depth)):
+        first, second = ([timm[f"{block}.norm{n}.{p}"] for p in ("weight", "bias")] for n in (1, 2))
+        fold(f"{block}.qkv", f"{block}.attn.qkv", first[0], first[1], queries)
+        fold(f"{block}.out", f"{block}.attn.proj", None, None, timm[f"{block}.ls1.gamma"])
+        fold(f"{block}.up", f"{block}.mlp.fc1", second[0], second[1], one)
+        fold(f"{block}.down", f"{block}.mlp.fc2", None, None, timm[f"{block}.ls2.gamma"])
+    return state

@@ -1,0 +1,90 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import settings
+
+import service  # noqa: F401  Turns usage reports off before anything imports BentoML.
+from loadtests.rig import RedisServer
+from models.fitting.fit import fit
+from models.inspection import Inspector
+from models.model import Rules
+from models.presets import PRESETS
+from models.synthetic import flange
+from service.launch import served
+from service.store import Store
+from tests.support import fit_tiny, require, write_images, write_tiny_trunk
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_environment(tmp_path_factory):
+    """No test sees the developer's models or settings."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("GYROSCAN_")]:
+            patch.delenv(name)
+        patch.setenv("BENTOML_HOME", str(tmp_path_factory.mktemp("unused-home")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_trunk(tmp_path_factory):
+    return write_tiny_trunk(tmp_path_factory.mktemp("trunk") / "model.safetensors")
+
+
+@pytest.fixture(scope="session")
+def good_files(tmp_path_factory):
+    return write_images(tmp_path_factory.mktemp("good"), map(flange, range(40)), ".jpg")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(good_files, tiny_trunk):
+    return fit_tiny(good_files, tiny_trunk, Rules(0.0005)).model
+
+
+@pytest.fixture(scope="session")
+def tiny_inspector(tiny_model):
+    return Inspector(tiny_model, "cpu")
+
+
+@pytest.fixture(scope="session")
+def real_model(good_files):
+    """The default preset on the pretrained trunk, which this downloads."""
+    return fit(good_files, PRESETS["balanced"], Rules()).model
+
+
+@pytest.fixture(scope="session")
+def shared_home(tiny_model, tmp_path_factory):
+    """A store with the model `flange`, which tests leave as it is."""
+    home = tmp_path_factory.mktemp("home")
+    Store(home / "models").add("flange", tiny_model)
+    return home
+
+
+@pytest.fixture
+def home(shared_home, tmp_path):
+    """A copy of that store."""
+    shutil.copytree(shared_home / "models", tmp_path / "home" / "models")
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def store(home):
+    return Store(home / "models")
+
+
+@pytest.fixture(scope="session")
+def server(shared_home, tmp_path_factory):
+    """`gyroscan serve` with default settings."""
+    log = tmp_path_factory.mktemp("server") / "log"
+    with served([], log, {"BENTOML_HOME": str(shared_home)}) as running:
+        yield running
+
+
+@pytest.fixture
+def redis(tmp_path):
+    require("redis-server")
+    with RedisServer(tmp_path) as running:
+        yield running

@@ -1,0 +1,146 @@
+"""Fitting as a whole, on the tiny trunk."""
+
+import shutil
+
+import cv2
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from models.datasets import image_files
+from models.errors import BadFolder, UnreadableImage
+from models.fitting import fit as fitting
+from models.fitting import sampling
+from models.inspection import Inspector
+from models.model import Rules
+from models.synthetic import flange
+from models.tiling import Tiling
+from tests.support import decode, encode, fit_tiny, good, stained, write_images
+
+
+def test_the_same_seed_gives_the_same_model(good_files, tiny_trunk):
+    first, again, other = (fit_tiny(good_files[:6], tiny_trunk, seed=s).model for s in (0, 0, 1))
+    assert first.spec == again.spec != other.spec
+    assert all(torch.equal(tensor, again.weights[name]) for name, tensor in first.weights.items())
+
+
+def test_unseen_good_parts_are_rejected_at_about_the_chosen_rate(tmp_path, tiny_trunk):
+    files = write_images(tmp_path, map(flange, range(120)), ".jpg")
+    inspector = Inspector(fit_tiny(files, tiny_trunk, Rules(0.1)).model, "cpu")
+    results = [inspector.inspect(good(seed)) for seed in range(200)]
+    assert 0.03 <= np.mean([result.verdict != "pass" for result in results]) <= 0.17
+    assert 0.4 < np.mean([result.p_value for result in results]) < 0.65
+
+
+def test_each_image_is_calibrated_by_heads_that_never_saw_it(good_files, tiny_trunk, monkeypatch):
+    seen, scored = [], []
+    train, held_out = fitting.train_heads, fitting.evidence.HeldOut.of
+    monkeypatch.setattr(fitting, "train_heads", lambda *a: seen.append(a[1]) or train(*a))
+    monkeypatch.setattr(
+        fitting.evidence.HeldOut,
+        "of",
+        lambda image, reading: (
+            scored.append((image, bool(seen[-1][image]))) or held_out(image, reading)
+        ),
+    )
+    fit_tiny(good_files[:10], tiny_trunk)
+    assert sorted(scored) == [(image, False) for image in range(10)]
+    assert seen[-1].all()
+
+
+def test_copies_do_not_flatter_the_calibration(tmp_path, good_files, tiny_trunk):
+    for index, file in enumerate(good_files[:16]):
+        shutil.copy(file, tmp_path / f"{index}.jpg")
+        shutil.copy(file, tmp_path / f"{index} - Copy.jpg")
+        Image.open(file).save(tmp_path / f"{index}.bmp")
+        Image.open(file).save(tmp_path / f"{index} again.jpg", quality=80)
+    fitted = fit_tiny(image_files(tmp_path), tiny_trunk)
+    assert fitted.copies == 48
+    assert len(fitted.model.spec.calibration.scores) == 16
+
+
+def test_a_folder_as_people_keep_it(tmp_path, tiny_trunk):
+    names = ["a.JPG", "Früh schicht/pièce 1.Png", "deep/er/b.TIFF", "c.bmp", "d.webp", "e.pgm"]
+    for seed, name in enumerate(names):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        image = Image.fromarray(flange(seed)).resize((300 + 40 * seed, 320))
+        (image.convert("L") if name == "e.pgm" else image).save(tmp_path / name)
+    for stray in ("Thumbs.db", "._a.JPG", ".DS_Store", "notes.txt", "__MACOSX/c.bmp"):
+        (tmp_path / stray).parent.mkdir(exist_ok=True)
+        (tmp_path / stray).write_bytes(b"\0\5\x16\7")
+    (tmp_path / "deep" / "loop").symlink_to(tmp_path)
+    model = fit_tiny(image_files(tmp_path), tiny_trunk).model
+    assert set(model.evidence["names"].tobytes().decode().split("\0")) == set(names)
+
+
+@pytest.mark.parametrize("content", [b"", b"text", good(0)[:3000]], ids=["empty", "text", "cut"])
+def test_an_unreadable_image_is_named(tmp_path, good_files, tiny_trunk, content):
+    (tmp_path / "broken.jpg").write_bytes(content)
+    with pytest.raises(UnreadableImage, match=r"broken\.jpg"):
+        fit_tiny([*good_files[:5], tmp_path / "broken.jpg"], tiny_trunk)
+
+
+def test_too_few_different_images_are_refused(good_files, tiny_trunk):
+    with pytest.raises(BadFolder, match="at least 4 different good images and found 2"):
+        fit_tiny(good_files[:2] * 10, tiny_trunk)
+
+
+def test_a_defect_among_the_good_images_is_named_and_left_out(tmp_path, good_files, tiny_trunk):
+    (tmp_path / "oops.jpg").write_bytes(stained(0))
+    fitted = fit_tiny([*good_files, tmp_path / "oops.jpg"], tiny_trunk)
+    assert fitted.suspects == [tmp_path / "oops.jpg"]
+    assert Inspector(fitted.model, "cpu").inspect(stained(1)).verdict == "reject"
+
+
+def test_a_12_bit_camera_fits_like_its_8_bit_twin(tmp_path, tiny_trunk):
+    greys = [flange(seed)[..., 1] for seed in range(6)]
+    deep = [(grey * (4095 / 255)).round().astype(np.uint16) for grey in greys]
+    plain = fit_tiny(write_images(tmp_path / "8", greys), tiny_trunk).model
+    twin = fit_tiny(write_images(tmp_path / "12", deep), tiny_trunk).model
+    assert twin.spec.bit_depth == 12
+    assert twin.spec.calibration == plain.spec.calibration
+    inspector = Inspector(twin, "cpu")
+    assert inspector.inspect(encode(deep[0])).score == inspector.inspect(encode(greys[0])).score
+
+
+def test_the_sample_does_not_grow_with_images_or_tiles(good_files, tiny_trunk, monkeypatch):
+    samples, take = [], fitting.sample
+    monkeypatch.setattr(sampling, "PATCHES", 3000)
+    monkeypatch.setattr(sampling, "GRIDS", 12)
+    monkeypatch.setattr(fitting, "sample", lambda *a: samples.append(take(*a)) or samples[-1])
+    fit_tiny(good_files[:24], tiny_trunk, tiling=Tiling(cells=64, smallest_defect=6))
+    (sample,) = samples
+    assert len(sample.patches.values) == 3000 and len(sample.grids.values) == 12
+    assert len(sample.patches.images.unique()) == 24
+
+
+def test_a_model_keeps_what_it_was_calibrated_on(tiny_model):
+    evidence = tiny_model.evidence
+    rows = [
+        {h: evidence[f"score_{h}"][i] for h in tiny_model.spec.fusion.scales} for i in range(40)
+    ]
+    fused = [tiny_model.spec.fusion.fuse(row) for row in rows]
+    assert fused == pytest.approx(tiny_model.spec.calibration.scores, abs=1e-3)
+    assert evidence["looks"].shape == (40, 5)
+    assert set(evidence["patch_rows"]) == set(range(40))
+    assert 16 <= len(evidence["image_rows"]) <= 25
+    assert decode(evidence["image_0"].tobytes()).shape[2] == 3
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda pixels: pixels * 0, "too dark"),
+        (lambda pixels: pixels // 8, "too dark"),
+        (lambda pixels: cv2.add(pixels, (140,) * 3), "glare"),
+        (lambda pixels: cv2.GaussianBlur(pixels, (0, 0), 12), "blurred"),
+        (lambda pixels: pixels * 0 + 120, "blank"),
+        (lambda pixels: pixels[:150], "wrong shape"),
+        (lambda pixels: pixels[::24, ::24], "too small"),
+    ],
+)
+def test_a_frame_that_cannot_be_judged_says_why(tiny_inspector, change, reason):
+    result = tiny_inspector.inspect(encode(change(flange(500))))
+    assert result.verdict == "uninspectable"
+    assert reason in result.reason

@@ -1,0 +1,125 @@
+"""Drawn images, a tiny untrained trunk, and ways to talk to real processes."""
+
+import io
+import os
+import shutil
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+from models.detector import HeadsConfig
+from models.fitting.fit import fit
+from models.fitting.training import Training
+from models.model import Rules
+from models.presets import Preset
+from models.synthetic import flange
+from models.tiling import Tiling
+
+ROOT = Path(__file__).parents[1]
+DATA = ROOT.parent / "shared" / "data"
+needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the public image sets are absent")
+
+TINY = Preset(
+    "tiny",
+    Tiling(cells=64, min_side=4),
+    taps=(0, 1),
+    heads=HeadsConfig(features=24, hidden=16, latent=6, directions=8, centres=200, layouts=16),
+    training=Training(vae_steps=30, svdd_steps=5),
+)
+
+
+def require(program):
+    """The program's path. Without it the test is skipped, or in CI fails."""
+    if path := shutil.which(program):
+        return path
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
+
+
+def encode(pixels, kind="PNG", **options):
+    image, file = pixels, io.BytesIO()
+    if isinstance(pixels, np.ndarray):
+        image = Image.fromarray(pixels)
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def decode(data):
+    return np.asarray(Image.open(io.BytesIO(data)))
+
+
+def good(seed):
+    return encode(flange(1000 + seed), "JPEG", quality=92)
+
+
+def stained(seed):
+    """A defect gross enough for the untrained trunk, at x 240 to 290 and y 100 to 150."""
+    pixels = flange(1000 + seed)
+    pixels[100:150, 240:290] = (200, 30, 30)
+    return encode(pixels, "JPEG", quality=92)
+
+
+def write_images(folder, images, suffix=".png"):
+    folder.mkdir(parents=True, exist_ok=True)
+    files = []
+    for index, pixels in enumerate(images):
+        files.append(folder / f"{index:03}{suffix}")
+        Image.fromarray(pixels).save(files[-1], compress_level=1, quality=92)
+    return files
+
+
+def write_tiny_trunk(file, width=16, depth=12):
+    """Random weights, named as in timm's DINOv2."""
+    generator = torch.Generator().manual_seed(0)
+
+    def normal(*shape, scale=0.02):
+        return scale * torch.randn(*shape, generator=generator)
+
+    weights = {
+        "cls_token": normal(1, 1, width),
+        "reg_token": normal(1, 4, width),
+        "pos_embed": normal(1, 37 * 37, width),
+        "patch_embed.proj.weight": normal(width, 3, 14, 14),
+        "patch_embed.proj.bias": normal(width, scale=0.5),
+    }
+    layers = {"attn.qkv": (3, 1), "attn.proj": (1, 1), "mlp.fc1": (4, 1), "mlp.fc2": (1, 4)}
+    for block in (f"blocks.{index}" for index in range(depth)):
+        for name, (outputs, inputs) in layers.items():
+            weights[f"{block}.{name}.weight"] = normal(outputs * width, inputs * width, scale=0.1)
+            weights[f"{block}.{name}.bias"] = normal(outputs * width)
+        for n in (1, 2):
+            weights[f"{block}.norm{n}.weight"] = 1 + normal(width)
+            weights[f"{block}.norm{n}.bias"] = normal(width)
+            weights[f"{block}.ls{n}.gamma"] = 0.3 + normal(width)
+    save_file(weights, file)
+    return file
+
+
+def fit_tiny(files, trunk, rules=None, tiling=TINY.tiling, **options):
+    preset = replace(TINY, tiling=tiling)
+    return fit(files, preset, rules or Rules(), trunk_weights=trunk, device="cpu", **options)
+
+
+def gyroscan(*arguments, home, check=True, env=None):
+    """Runs the command as a process of its own."""
+    command = [sys.executable, "-P", "-m", "service.cli", *map(str, arguments)]
+    environment = {**os.environ, "BENTOML_HOME": str(home), **(env or {})}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=600)
+    assert "Traceback" not in done.stderr, done.stderr
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+def eventually(condition, seconds=60):
+    give_up = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < give_up, "the condition never came true"
+        time.sleep(0.05)
+    return value
