@@ -15,14 +15,15 @@ Maps = Mapping[str, np.ndarray]
 
 LOCAL = {"sp_vae": 0.15, "novelty": 0.45, "flaw": 0.4}
 GLOBAL = {"layout": 0.85, "positions": 0.15}
-HANDICAP = 1.0  # Deviations by which the frame-wide scores must lead to outweigh the local ones.
+PEAKED = (*LOCAL, "detail")
+HANDICAP = 1.0  # Deviations by which other evidence must lead to outweigh the local heads.
 PEAK_CELLS = 3
 BACKGROUND = 0.5  # How much of a map's median to discount: new material lifts all of it.
 
 
 def raw_scores(maps: Maps) -> dict[str, float]:
     scores = {"layout": float(maps["layout"].mean()), "positions": float(maps["positions"].max())}
-    for name in LOCAL:
+    for name in filter(maps.__contains__, PEAKED):
         cells = np.sort(maps[name], axis=None)
         scores[name] = float(cells[-PEAK_CELLS:].mean() - BACKGROUND * cells[len(cells) // 2])
     return scores
@@ -55,10 +56,12 @@ class Fusion:
         return {name: (scores[name] - mean) / unit for name, (mean, unit) in self.scales.items()}
 
     def fuse(self, scores: dict[str, float], local: Mapping[str, float] = LOCAL) -> float:
-        """A soft maximum of the local and the frame-wide evidence: either may reject."""
+        """A soft maximum of local, frame-wide and finest evidence: any of them may reject."""
         z = self.standardise(scores)
         near, wide = (sum(w * z[name] for name, w in part.items()) for part in (local, GLOBAL))
-        return float(np.logaddexp(near / sum(local.values()), wide - HANDICAP))
+        finest = z.get("detail", z["flaw"])
+        evidence = near / sum(local.values()), wide - HANDICAP, finest - HANDICAP
+        return float(np.logaddexp.reduce(evidence))
 
     def by_model(self, scores: dict[str, float]) -> dict[str, float]:
         svdd = {name: weight for name, weight in LOCAL.items() if name != "sp_vae"}
@@ -69,12 +72,14 @@ class Fusion:
 
         def level(name: str) -> np.ndarray:
             floor = self.floors[name]
-            peak = self.scales[name][0] + (BACKGROUND * floor if name in LOCAL else 0)
+            peak = self.scales[name][0] + (BACKGROUND * floor if name in PEAKED else 0)
             return (maps[name] - floor) / max(peak - floor, self.scales[name][1])
 
         heat = np.sum([weight * level(name) for name, weight in LOCAL.items()], 0)
         # Where a piece is missing, only the positions know the place.
         heat = 0.8 * heat + 0.2 * cv2.resize(level("positions"), heat.shape[::-1])
+        if "detail" in maps:
+            heat = 0.6 * cv2.resize(heat, maps["detail"].shape[::-1]) + 0.4 * level("detail")
         return np.asarray(heat - BACKGROUND * np.sort(heat, axis=None)[heat.size // 2])
 
 

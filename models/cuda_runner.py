@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from queue import Queue
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from models.detector import Detector, Tensors
 from models.errors import GyroscanError
 from models.runner import Runner, Shape, TileOutput, inputs
 from models.tiling import Tile
+from models.trunks import PATCH
 
 BUCKETS = (1, 2, 4, 8, 16, 32, 64)
 
@@ -59,7 +61,7 @@ class Lane:
     """While one lane computes, the other copies."""
 
     stream: torch.cuda.Stream
-    pool: tuple[int, int] = field(default_factory=torch.cuda.graph_pool_handle)
+    pool: Any = field(default_factory=torch.cuda.graph_pool_handle)
     graphs: dict[tuple[Shape, int], Graph] = field(default_factory=dict)
 
 
@@ -79,15 +81,15 @@ class CudaRunner(Runner):
         torch.cuda.synchronize(device)
 
     def _prepare(self, exact: bool) -> None:
-        if not exact:
-            self.detector.trunk.narrow(torch.float16)
+        self.detector.trunk.compute_in(torch.float32 if exact else torch.float16)
 
     @torch.inference_mode()
     def warm_up(self, tile: Tile) -> None:
         """Captures graphs for tiles like this one. Other shapes run without a graph."""
-        cells = tile.rows.stop - tile.rows.start, tile.columns.stop - tile.columns.start
-        # The graphs read this tensor, so it must outlive the trunk's cache of them.
-        self._captured.append(self.detector.trunk.positions(*cells))
+        rows, columns = (side // PATCH for side in tile.pixels.shape[:2])
+        # The graphs read these tensors, so they must outlive the trunk's cache of them.
+        for step in (1, 2) if self.detector.heads.detail else (1,):
+            self._captured.append(self.detector.trunk.positions(rows // step, columns // step))
         torch.cuda.synchronize(self.device)
         for lane in self._all:
             with torch.cuda.device(self.device), torch.cuda.stream(lane.stream):
@@ -106,8 +108,7 @@ class CudaRunner(Runner):
     def _execute(self, tiles: Sequence[Tile]) -> Sequence[Tensors]:
         bucket = next((size for size in BUCKETS if size >= len(tiles)), 0)
         if graph := self._busy.lane.graphs.get((tiles[0].pixels.shape, bucket)):
-            results: Sequence[Tensors] = graph.replay(tiles)
-            return results
+            return graph.replay(tiles)
         return [{name: t.cpu() for name, t in part.items()} for part in super()._execute(tiles)]
 
 

@@ -23,10 +23,7 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     """a @ b.T on the CPU, without gradients."""
     if not _has_onednn():
         return a @ b.T
-    result: Tensor = torch.ops.mkldnn._linear_pointwise(
-        a.contiguous(), b.contiguous(), None, "none", [], ""
-    )
-    return result
+    return torch.ops.mkldnn._linear_pointwise(a.contiguous(), b.contiguous(), None, "none", [], "")
 
 
 class LinearGELU(nn.Linear):
@@ -39,11 +36,14 @@ class _Packed(nn.Module):
         super().__init__()
         self.weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 256)
         self.bias = None if layer.bias is None else layer.bias.detach()
-        self.after = ("gelu", [], "none") if isinstance(layer, LinearGELU) else ("none", [], "")
+        self.after, self.approximation = (
+            ("gelu", "none") if isinstance(layer, LinearGELU) else ("none", "")
+        )
 
     def forward(self, x: Tensor) -> Tensor:
-        result: Tensor = torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, *self.after)
-        return result
+        return torch.ops.mkldnn._linear_pointwise(
+            x, self.weight, self.bias, self.after, [], self.approximation
+        )
 
 
 def pack(network: nn.Module) -> None:

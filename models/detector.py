@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from models.dense import LinearGELU
 from models.sp_vae import SPVAE, SPVAEConfig
 from models.svdd import SVDD, GridSVDD, SVDDConfig
-from models.trunks import Trunk
+from models.trunks import Trunk, halved
 
 GRID = 8  # Bands along each side of a frame, over which features are averaged.
 # Tangent length of a typical good patch. Further out, the ball magnifies the noise of whichever
@@ -26,6 +26,7 @@ class HeadsConfig:
     directions: int = 128
     centres: int = 2000
     layouts: int = 256
+    detail: bool = False  # Tiles come at twice the resolution, which only that head uses.
 
 
 class Scale(nn.Module):
@@ -45,6 +46,7 @@ class Heads(nn.Module):
     flaw        the same, in a metric trained to stretch what synthetic defects change
     layout      each of 3 x 3 overlapping quarters against that quarter of the good frames
     positions   each of 8 x 8 positions against its mean
+    detail      like flaw, on patches of half the size
     """
 
     def __init__(self, config: HeadsConfig, inputs: int) -> None:
@@ -57,10 +59,12 @@ class Heads(nn.Module):
             nn.Sequential(nn.GELU(), nn.Linear(hidden, width)),
         )
         self.novelty = SVDD(SVDDConfig((width,), config.centres, k), Scale(REACH / width**0.5))
-        self.flaw = SVDD(
-            SVDDConfig((config.directions, config.directions), config.centres, k),
-            nn.Linear(width, config.directions, bias=False),
-        )
+        trained = SVDDConfig((config.directions, config.directions), config.centres, k)
+        self.flaw = SVDD(trained, nn.Linear(width, config.directions, bias=False))
+        self.detail: SVDD | None = None
+        if config.detail:
+            self.project_detail = nn.Linear(inputs, width)
+            self.detail = SVDD(trained, nn.Linear(width, config.directions, bias=False))
         self.layout = GridSVDD(3, GRID // 2, width, config.layouts, k)
         self.positions = GridSVDD(GRID, 1, width, 1, k)
 
@@ -78,10 +82,12 @@ class Detector(nn.Module):
     def forward(self, pixels: Tensor, rows: Tensor, columns: Tensor) -> tuple[Tensors, Tensors]:
         """For each tile, its maps, and its part of the sums that `summarise` takes."""
         heads = self.heads
-        features = heads.project(self.trunk(pixels))  # [batch, rows, columns, features]
+        features = heads.project(self.trunk(halved(pixels) if heads.detail else pixels))
         error, latent = heads.sp_vae(features)
         flaw, point = heads.flaw(features)
         maps = {"sp_vae": error.norm(dim=-1), "novelty": heads.novelty(features)[0], "flaw": flaw}
+        if heads.detail:
+            maps["detail"] = heads.detail(heads.project_detail(self.trunk(pixels)))[0]
         whole = rows.mean(1, keepdim=True), columns.mean(1, keepdim=True)
         return maps, {
             "grid": pool(features, rows, columns),

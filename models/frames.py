@@ -72,11 +72,11 @@ class Frame:
             return
         rows, columns = self.plan.places[index]
         for name, cells in output.maps.items():
+            n = len(cells) // (rows.stop - rows.start)  # Points to a cell.
             if name not in self._arrays:
-                self._arrays[name] = np.empty((self.plan.rows, self.plan.columns), np.float32)
-            self._arrays[name][rows.in_frame, columns.in_frame] = cells[
-                rows.in_tile, columns.in_tile
-            ]
+                self._arrays[name] = np.empty((n * rows.frame, n * columns.frame), np.float32)
+            own = cells[rows.in_tile(n), columns.in_tile(n)]
+            self._arrays[name][rows.in_frame(n), columns.in_frame(n)] = own
         for name, part in output.sums.items():
             self._sums[name] = self._sums.get(name, 0) + part
 

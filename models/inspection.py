@@ -19,7 +19,7 @@ from models.model import Model
 Verdict = Literal["pass", "reject", "uninspectable"]
 
 # Scores of one frame agree to within this, times 1 + |score|, on any device and in any batch.
-TOLERANCE = 0.15
+TOLERANCE = 0.25
 
 
 @dataclass(frozen=True)

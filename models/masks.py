@@ -76,8 +76,7 @@ class Mask:
         values = self._found[0].repeat(np.diff(columns), 1).T.ravel()
         starts = (np.arange(self.width)[:, None] * self.height + rows[:-1]).ravel()
         changes = starts[np.diff(values, prepend=0) != 0]
-        counts: list[int] = np.diff([0, *changes, self.width * self.height]).tolist()
-        return counts
+        return np.diff([0, *changes, self.width * self.height]).tolist()
 
     def heat(self) -> np.ndarray:
         """float32 [height, width], whatever the verdict."""

@@ -41,6 +41,12 @@ PRESETS = {
             ),
         ),
         Preset("balanced", Tiling(cells=196), taps=(3, 7, 11)),
-        Preset("accurate", Tiling(cells=900), taps=(3, 7, 11)),
+        Preset(
+            "accurate",
+            Tiling(cells=196, cell=28, tile_side=16, max_zoom=4),
+            taps=(3, 7, 11),
+            heads=HeadsConfig(centres=3000, detail=True),
+            training=Training(vae_steps=600),
+        ),
     )
 }

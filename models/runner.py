@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,7 +31,7 @@ def inputs(tiles: Sequence[Tile], out: Sequence[Tensor] = ()) -> list[Tensor]:
         [shares(tile.rows, GRID) for tile in tiles],
         [shares(tile.columns, GRID) for tile in tiles],
     )
-    targets = [tensor.numpy()[: len(tiles)] for tensor in out] or [None] * len(arrays)
+    targets: list[Any] = [tensor.numpy()[: len(tiles)] for tensor in out] or [None] * len(arrays)
     return [torch.from_numpy(np.stack(a, out=t)) for a, t in zip(arrays, targets, strict=True)]
 
 
@@ -51,8 +52,8 @@ class Runner:
         self._prepare(exact)
 
     def _prepare(self, exact: bool) -> None:
-        if dense.has_fast_bfloat16() and not exact:
-            self.detector.trunk.narrow(torch.bfloat16)
+        narrow = dense.has_fast_bfloat16() and not exact
+        self.detector.trunk.compute_in(torch.bfloat16 if narrow else torch.float32)
         dense.pack(self.detector)
 
     def warm_up(self, tile: Tile) -> None:

@@ -36,8 +36,7 @@ class SPVAE(nn.Module):
         return WrappedNormal(self.space, mean, self.prior_scale * (spread - 2).sigmoid() + 1e-4)
 
     def decode(self, z: Tensor) -> Tensor:
-        decoded: Tensor = self.decoder(self.gyroplane(z) / self.prior_scale)
-        return decoded
+        return self.decoder(self.gyroplane(z) / self.prior_scale)
 
     def elbo(self, x: Tensor, beta: float, noise: float = 0.0) -> Tensor:
         """log p(x|z) - β (log q(z|x) - log p(z)) for each input, from one sample of z.

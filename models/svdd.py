@@ -33,8 +33,7 @@ class SVDD(nn.Module):
         self.centres = NearestCentre(self.space, config.widths[-1], config.centres)
 
     def embed(self, x: Tensor) -> Tensor:
-        points: Tensor = self.layers(self.space.exp0(self.encoder(x)))
-        return points
+        return self.layers(self.space.exp0(self.encoder(x)))
 
     def loss(self, x: Tensor) -> Tensor:
         """Mean d(φ(x), c)²: equation 4, whose weight decay is the optimiser's."""

@@ -11,7 +11,7 @@ from PIL import Image
 from models.errors import ImageTooLarge
 
 MAX_CELLS = 500_000
-CELL_PER_DEFECT = 2.0  # A defect is found once it is about half a cell across.
+DEFECT = 7  # In the network's pixels, the smallest that is found: half a patch of the trunk.
 
 
 @dataclass(frozen=True)
@@ -24,13 +24,12 @@ class Span:
     own_stop: int
     frame: int
 
-    @property
-    def in_frame(self) -> slice:
-        return slice(self.own_start, self.own_stop)
+    def in_frame(self, points: int = 1) -> slice:
+        """Its own cells in a map of the frame with that many points to a cell."""
+        return slice(points * self.own_start, points * self.own_stop)
 
-    @property
-    def in_tile(self) -> slice:
-        return slice(self.own_start - self.start, self.own_stop - self.start)
+    def in_tile(self, points: int = 1) -> slice:
+        return slice(points * (self.own_start - self.start), points * (self.own_stop - self.start))
 
 
 @lru_cache(maxsize=1024)
@@ -68,7 +67,7 @@ class Plan:
 
     @property
     def smallest_defect(self) -> float:
-        return self.width / self.columns / CELL_PER_DEFECT
+        return DEFECT * self.width / self.columns / self.cell
 
     def blank_tile(self) -> Tile:
         rows, columns = self.places[0]
@@ -99,9 +98,7 @@ class Tiling:
     def plan(self, width: int, height: int) -> Plan:
         pitch = max(math.sqrt(width * height / self.cells), self.cell / self.max_zoom)
         if self.smallest_defect:
-            pitch = min(
-                pitch, max(CELL_PER_DEFECT * self.smallest_defect, self.cell / self.max_zoom)
-            )
+            pitch = min(pitch, self.cell * max(self.smallest_defect / DEFECT, 1 / self.max_zoom))
         # Rounding the short side first and the long side to match keeps cells square.
         short, long = sorted((width, height))
         across = max(round(short / pitch), min(self.min_side, math.ceil(short / 4)))

@@ -56,6 +56,11 @@ class TrunkConfig:
         return self.width * len(self.taps)
 
 
+def halved(pixels: Tensor) -> Tensor:
+    """[batch, height, width, 3] at half the resolution."""
+    return F.avg_pool2d(pixels.permute(0, 3, 1, 2).float(), 2).permute(0, 2, 3, 1).contiguous()
+
+
 def _norm(x: Tensor) -> Tensor:
     return F.layer_norm(x, x.shape[-1:], eps=1e-6)
 
@@ -75,7 +80,10 @@ class Block(nn.Module):
             self.qkv(_norm(x).to(dtype)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         )
         if x.is_cpu and dtype == torch.bfloat16:  # Twice as fast as the fused kernel there.
-            mixed = (q @ k.mT).softmax(-1) @ v
+            q, k = q.flatten(0, 1), k.flatten(0, 1)
+            # Taking each token's own logit off before rounding keeps the ones that matter small.
+            logits = torch.baddbmm((q * k).sum(-1, keepdim=True), q, k.mT, beta=-1)
+            mixed = logits.softmax(-1).unflatten(0, v.shape[:2]) @ v
         else:
             mixed = F.scaled_dot_product_attention(q, k, v, scale=1.0)
         x += self.out(mixed.transpose(1, 2).flatten(2))
@@ -89,16 +97,16 @@ class Trunk(nn.Module):
 
     def __init__(self, config: TrunkConfig) -> None:
         super().__init__()
-        self.config, self.dtype = config, torch.float32
+        self.config, self.dtype = config, torch.bfloat16
         self.embed = nn.Linear(PATCH * PATCH * 3, config.width)
         self.blocks = nn.ModuleList(Block(config.width) for _ in range(max(config.taps) + 1))
         self.register_buffer("prefix", torch.zeros(1, PREFIX, config.width))
         self.register_buffer("position", torch.zeros(1, config.width, TRAINED_GRID, TRAINED_GRID))
         self.positions = lru_cache(maxsize=64)(self._positions)
-        self.requires_grad_(False)
+        self.requires_grad_(False).compute_in(self.dtype)
 
-    def narrow(self, dtype: torch.dtype) -> None:
-        """Runs the matrix products in a narrower type."""
+    def compute_in(self, dtype: torch.dtype) -> None:
+        """Sets the type of the matrix products."""
         self.dtype = dtype
         self.embed.to(dtype)
         self.blocks.to(dtype)
@@ -108,11 +116,11 @@ class Trunk(nn.Module):
         return grid.flatten(2).mT.contiguous()
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """uint8 [batch, height, width, 3] to float32 [batch, rows, columns, features]."""
+        """[batch, height, width, 3] of 0 to 255 to float32 [batch, rows, columns, features]."""
         batch, rows, columns = len(pixels), pixels.shape[1] // PATCH, pixels.shape[2] // PATCH
         patches = pixels.view(batch, rows, PATCH, columns, PATCH * 3).transpose(2, 3)
         # Whole numbers this small are exact in 16-bit floats.
-        x = self.embed(patches.reshape(batch, rows * columns, -1).to(self.dtype) - 128)
+        x = self.embed((patches.reshape(batch, rows * columns, -1).float() - 128).to(self.dtype))
         x = torch.cat([self.prefix.expand(batch, -1, -1), x + self.positions(rows, columns)], 1)
         taps = []
         for index, block in enumerate(self.blocks):
@@ -152,7 +160,9 @@ def _folded(timm: dict[str, Tensor], depth: int) -> dict[str, Tensor]:
             weight = weight.permute(0, 2, 3, 1).flatten(1)
         if gain is not None and shift is not None:
             weight, bias = weight * gain, bias + weight @ shift
-        state[f"{name}.weight"], state[f"{name}.bias"] = weight * scale[:, None], bias * scale
+        # Rounded once, here, so that every device and precision computes with the same weights.
+        state[f"{name}.weight"] = (weight * scale[:, None]).bfloat16()
+        state[f"{name}.bias"] = (bias * scale).bfloat16()
 
     one = torch.ones(1)
     mean, std = torch.tensor(MEAN).repeat(PATCH**2), torch.tensor(STD).repeat(PATCH**2)

@@ -13,10 +13,10 @@ import torch
 from models import trunks
 from models.calibration import Calibration, Fusion, raw_scores
 from models.cuda_runner import runner_for
-from models.detector import Detector, Heads
+from models.detector import Detector, Heads, HeadsConfig
 from models.errors import BadFolder, or_raise
 from models.fitting import evidence
-from models.fitting.sampling import sample
+from models.fitting.sampling import Sample, sample
 from models.fitting.survey import duplicate_groups, survey
 from models.fitting.training import train_heads
 from models.frames import Frame, open_frames
@@ -67,7 +67,16 @@ def fit(
     torch.manual_seed(seed)
     count, plans = len(found.files), [tiling.plan(*size) for size in found.sizes]
     reader = runner(Heads(preset.heads, trunk.config.features))
-    features = sample(progress(frames(range(count)), "Reading images", count), plans, reader, seed)
+
+    def read(label: str, halve: bool) -> Sample:
+        return sample(progress(frames(range(count)), label, count), plans, reader, seed, halve)
+
+    features = read("Reading images", halve=preset.heads.detail)
+    detail = read("Reading their detail", halve=False) if preset.heads.detail else None
+
+    def train(images: np.ndarray) -> tuple[Heads, HeadsConfig]:
+        chosen = torch.from_numpy(images)
+        return train_heads(features, chosen, preset.heads, preset.training, detail)
 
     groups = duplicate_groups(features.thumbnails)
     distinct = int(groups.max()) + 1
@@ -78,8 +87,8 @@ def fit(
     speakers = np.unique(rank, return_index=True)[1][:most]
     held_out: list[evidence.HeldOut] = []
     for fold in progress(range(FOLDS), "Training and calibrating", FOLDS):
-        seen = torch.from_numpy(rank % FOLDS != fold)
-        reader = runner(train_heads(features, seen, preset.heads, preset.training)[0])
+        seen = rank % FOLDS != fold
+        reader = runner(train(seen)[0])
         unseen = [int(image) for image in speakers if not seen[image]]
         for image, frame in zip(unseen, frames(unseen), strict=True):
             held_out.append(evidence.HeldOut.of(image, frame.read(reader)))
@@ -87,8 +96,7 @@ def fit(
     suspects = [] if keep_outliers else _outliers(held_out)
     held_out = [row for row in held_out if row.image not in suspects]
     fusion, scores = _fused(held_out)
-    trusted = torch.from_numpy(~np.isin(groups, groups[suspects]))
-    heads, config = train_heads(features, trusted, preset.heads, preset.training)
+    heads, config = train(~np.isin(groups, groups[suspects]))
     weights |= heads.state_dict(prefix="heads.")
     spec = Spec(
         preset=preset.name,

@@ -15,6 +15,7 @@ from models.fitting.survey import thumbnail
 from models.frames import Frame
 from models.runner import Runner, inputs
 from models.tiling import Plan, Tile
+from models.trunks import halved
 
 PATCHES = 60_000
 GRIDS = 256
@@ -76,7 +77,9 @@ def _shifted(pixels: np.ndarray, offset: np.ndarray) -> np.ndarray:
     return cv2.warpAffine(pixels, matrix, pixels.shape[1::-1], borderMode=cv2.BORDER_REFLECT)
 
 
-def sample(frames: Iterable[Frame], plans: list[Plan], runner: Runner, seed: int) -> Sample:
+def sample(
+    frames: Iterable[Frame], plans: list[Plan], runner: Runner, seed: int, halve: bool = False
+) -> Sample:
     trunk, rng = runner.detector.trunk, np.random.default_rng(seed)
     tiles, width = sum(len(plan.places) for plan in plans), trunk.config.features
     views = max(1, round(LEAST_TILES / tiles))
@@ -88,7 +91,8 @@ def sample(frames: Iterable[Frame], plans: list[Plan], runner: Runner, seed: int
 
     def features(pixels: np.ndarray) -> Tensor:
         with torch.inference_mode():
-            cells: Tensor = trunk(torch.tensor(pixels, device=runner.device)[None])
+            batch = torch.tensor(pixels, device=runner.device)[None]
+            cells: Tensor = trunk(halved(batch) if halve else batch)
         return cells.cpu()
 
     def some(cells: Tensor, most: int) -> Tensor:
@@ -109,7 +113,8 @@ def sample(frames: Iterable[Frame], plans: list[Plan], runner: Runner, seed: int
             grid = torch.zeros(1, GRID, GRID, width)
             for tile in map(frame.tile, range(len(frame))):
                 cells = features(_shifted(tile.pixels, offset) if view else tile.pixels)
-                grid += pool(cells, *inputs([tile])[1:])
+                n = cells.shape[1] // (tile.rows.stop - tile.rows.start)  # Patches to a cell.
+                grid += pool(cells, *(s.repeat_interleave(n, 2) / n for s in inputs([tile])[1:]))
                 patches.add(some(cells.flatten(0, 2), patch_quota.take()), image)
                 for _ in range(flaw_quota.take()):
                     add_flawed(tile, image)

@@ -63,5 +63,4 @@ def duplicate_groups(thumbnails: np.ndarray) -> np.ndarray:
     links = coo_array(
         (np.ones(close.sum()), (close.nonzero()[0], neighbours[close])), (count, count)
     )
-    groups: np.ndarray = connected_components(links, directed=False)[1]
-    return groups
+    return connected_components(links, directed=False)[1]

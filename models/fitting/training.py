@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -24,12 +25,11 @@ class Training:
     batch: int = 256
     beta: float = 0.1
     noise: float = 0.5
-    refinements: int = 1
 
 
 @torch.no_grad()
 def train_heads(
-    sample: Sample, chosen: Tensor, config: HeadsConfig, training: Training
+    sample: Sample, chosen: Tensor, config: HeadsConfig, training: Training, detail: Sample | None
 ) -> tuple[Heads, HeadsConfig]:
     """Heads that have seen only the chosen images, and the sizes that the sample allowed."""
     patches, grids = sample.patches.of(chosen), sample.grids.of(chosen, config.layouts)
@@ -42,23 +42,34 @@ def train_heads(
         layouts=len(grids),
     )
     heads = Heads(config, patches.shape[1])
-    _half_whiten(heads.project, patches[:CANDIDATES])
 
-    def project(x: Tensor) -> Tensor:
-        weight, bias = heads.project.weight, heads.project.bias
-        rows = [product(part.float(), weight) + bias for part in x.flatten(0, -2).split(CHUNK)]
-        return torch.cat(rows).unflatten(0, x.shape[:-1])
-
-    good, flawed, grids = project(patches), project(sample.flaws.of(chosen)), project(grids)
-    exemplars = good[_farthest_points(good[:CANDIDATES], config.centres)]
+    good, exemplars = _cover(heads.project, patches, config.centres)
     heads.novelty.centres.place(heads.novelty.embed(exemplars))
-    for _ in range(training.refinements):
-        exemplars = _refined(exemplars, good)
-    _train_flaw(heads.flaw, good, flawed, exemplars, training)
+    _train_flaw(
+        heads.flaw, good, _apply(heads.project, sample.flaws.of(chosen)), exemplars, training
+    )
     _train_vae(heads.sp_vae, good, training)
+    grids = _apply(heads.project, grids)
     _place_grid(heads.layout, grids, each=True)
     _place_grid(heads.positions, grids, each=False)
+    if heads.detail and detail:
+        good, exemplars = _cover(heads.project_detail, detail.patches.of(chosen), config.centres)
+        flawed = _apply(heads.project_detail, detail.flaws.of(chosen))
+        _train_flaw(heads.detail, good, flawed, exemplars, training)
     return heads, config
+
+
+def _apply(layer: nn.Linear, x: Tensor) -> Tensor:
+    parts = x.flatten(0, -2).split(CHUNK)
+    rows = [product(part.float(), layer.weight) + layer.bias for part in parts if len(part)]
+    return torch.cat(rows or [layer.bias[None][:0]]).unflatten(0, x.shape[:-1])
+
+
+def _cover(projection: nn.Linear, patches: Tensor, centres: int) -> tuple[Tensor, Tensor]:
+    """Fits the projection. Returns the patches in it, and exemplars that cover them."""
+    _half_whiten(projection, patches[:CANDIDATES])
+    good = _apply(projection, patches)
+    return good, good[_farthest_points(good[:CANDIDATES], centres)]
 
 
 def _spectrum(x: Tensor, floor: float) -> tuple[Tensor, Tensor]:
@@ -146,9 +157,10 @@ def _train_flaw(
     Training then draws good patches to the frozen centres and pushes flawed ones away.
     """
     flawed = flawed if len(flawed) else good[:1]
+    exemplars = _refined(exemplars, good)
     variances, axes = _spectrum(_residuals(good[-CANDIDATES // 2 :], exemplars), 1e-2)
     white = axes * variances[:, None] ** -0.5
-    encoder, layer = (m for m in svdd.modules() if isinstance(m, nn.Linear) and m.bias is None)
+    encoder, layer = cast(nn.Linear, svdd.encoder), cast(nn.Linear, svdd.layers[0].linear)
     residuals = product(_residuals(flawed, exemplars), white)
     gains, axes = (part[-encoder.out_features :] for part in _spectrum(residuals, 1e-2))
     metric = axes * gains[:, None] ** 0.5 @ white

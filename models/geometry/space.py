@@ -97,5 +97,4 @@ class Space:
     def attach(self, parameter: torch.nn.Parameter) -> torch.nn.Parameter:
         """The same points, as a parameter that RiemannianAdam moves along the manifold."""
         manifold = geoopt().Stereographic(float(self.k))
-        attached: torch.nn.Parameter = geoopt().ManifoldParameter(parameter.data, manifold=manifold)
-        return attached
+        return geoopt().ManifoldParameter(parameter.data, manifold=manifold)

@@ -17,7 +17,7 @@ IMAGES = [*map(good, range(20)), *map(stained, range(20))]
 def test_the_pass_never_reads_a_value_so_a_graph_can_capture_it(tiny_model):
     """Tensors without data fail on any branch or copy that would make the CPU wait for the GPU."""
     detector = tiny_model.detector().to("meta")
-    detector.trunk.narrow(torch.float16)
+    detector.trunk.compute_in(torch.float16)
     tile = tiny_model.spec.tiling.plan(384, 384).blank_tile()
     maps, sums = detector(*(tensor.to("meta") for tensor in inputs([tile] * 2)))
     assert {t.dtype for t in (maps | detector.summarise(sums)).values()} == {torch.float32}
@@ -25,7 +25,8 @@ def test_the_pass_never_reads_a_value_so_a_graph_can_capture_it(tiny_model):
 
 def test_half_precision_does_not_overflow_the_trunk(real_model):
     exact, half = real_model.detector().trunk, real_model.detector().trunk
-    half.narrow(torch.float16)
+    exact.compute_in(torch.float32)
+    half.compute_in(torch.float16)
     pixels = torch.from_numpy(flange(0, scratched=True)[None, 100:212, 200:312].copy())
     assert torch.cosine_similarity(half(pixels), exact(pixels), -1).min() > 0.999
 
@@ -67,7 +68,7 @@ def test_graphs_match_eager_passes_in_every_bucket(real_model, gpu, size):
 
 @on_gpu
 def test_lanes_and_other_shapes_do_not_mix_results(gpu):
-    batches = [IMAGES[start : start + 5] + [encode(flange(start)[:330])] for start in range(32)]
+    batches = [[*IMAGES[n : n + 5], encode(flange(n)[:330])] for n in range(32)]
     expected = [scores(gpu, batch) for batch in batches]
     with ThreadPoolExecutor(4) as pool:
         np.testing.assert_allclose(

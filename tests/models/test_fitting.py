@@ -1,6 +1,7 @@
 """Fitting as a whole, on the tiny trunk."""
 
 import shutil
+from dataclasses import replace
 
 import cv2
 import numpy as np
@@ -16,7 +17,7 @@ from models.inspection import Inspector
 from models.model import Rules
 from models.synthetic import flange
 from models.tiling import Tiling
-from tests.support import decode, encode, fit_tiny, good, stained, write_images
+from tests.support import TINY, decode, encode, fit_tiny, good, stained, write_images
 
 
 def test_the_same_seed_gives_the_same_model(good_files, tiny_trunk):
@@ -113,6 +114,18 @@ def test_the_sample_does_not_grow_with_images_or_tiles(good_files, tiny_trunk, m
     (sample,) = samples
     assert len(sample.patches.values) == 3000 and len(sample.grids.values) == 12
     assert len(sample.patches.images.unique()) == 24
+
+
+def test_the_detail_head_maps_a_tiled_frame_at_twice_the_resolution(good_files, tiny_trunk):
+    tiling = Tiling(cells=196, cell=28, tile_side=10, max_zoom=4)
+    preset = replace(TINY, tiling=tiling, heads=replace(TINY.heads, detail=True))
+    model = fitting.fit(good_files[:8], preset, Rules(), trunk_weights=tiny_trunk).model
+    result = Inspector(model, "cpu").inspect(stained(0))
+    detail = result.reading.arrays["detail"]
+    assert (detail.shape, result.reading.arrays["flaw"].shape) == ((28, 28), (14, 14))
+    row, column = np.unravel_index(detail.argmax(), detail.shape)
+    assert 7 <= row <= 11 and 17 <= column <= 21
+    assert result.verdict == "reject" and result.mask.pixels()[125, 265]
 
 
 def test_a_model_keeps_what_it_was_calibrated_on(tiny_model):

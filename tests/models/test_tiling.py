@@ -18,7 +18,7 @@ def test_every_cell_has_one_owner_with_context_around_it(tiling, width, height):
     plan = tiling.plan(width, height)
     owners, bands = np.zeros((plan.rows, plan.columns)), np.zeros((8, 8))
     for rows, columns in plan.places:
-        owners[rows.in_frame, columns.in_frame] += 1
+        owners[rows.in_frame(), columns.in_frame()] += 1
         bands += np.outer(shares(rows, 8).sum(1), shares(columns, 8).sum(1))
         assert (rows.stop - rows.start) * (columns.stop - columns.start) <= tiling.tile_side**2
         for span in (rows, columns):

@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: install demo test lint programs gpu
+
+install: .venv/installed
+
+demo: install
+	$(BIN)/gyroscan demo
+
+test: lint programs
+	$(BIN)/pytest
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+programs:
+	@sh tests/install-programs.sh
+
+# The CUDA tests, then the benchmark beside the peers, on the first GPU.
+gpu: .venv/installed-dev
+	$(BIN)/pytest tests/models/test_cuda_runner.py
+	$(BIN)/python -m loadtests.gpu
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gyroscan needs Python 3.11 or later: make PYTHON=...")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing gyroscan and PyTorch into .venv. The first time, this takes a few minutes."
+	$(PIP) --editable .
+	@touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing gyroscan, PyTorch and the test tools into .venv."
+	$(PIP) --editable '.[dev]'
+	@touch $@ .venv/installed

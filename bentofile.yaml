@@ -1,0 +1,13 @@
+# `bentoml build` packs the active version of every model, or those in GYROSCAN_MODELS.
+# The dependencies come from pyproject.toml, by way of service/app.py.
+service: service.app:Gyroscan
+include:
+  - /models/
+  - /service/
+  - /pyproject.toml
+  - /LICENSE
+exclude:
+  - __pycache__/
+envs:
+  - name: BENTOML_DO_NOT_TRACK
+    value: "true"

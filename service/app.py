@@ -1,0 +1,111 @@
+"""The BentoML service: `bentoml serve service.app:Gyroscan`, or `gyroscan serve`."""
+
+import gc
+import tomllib
+from contextlib import suppress
+from pathlib import Path
+from typing import cast
+
+import bentoml
+from bentoml._internal.configuration.containers import BentoMLContainer
+from bentoml._internal.resource import system_resources
+from bentoml._internal.utils.analytics.usage_stats import do_not_track
+from bentoml.models import BentoModel
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from models.errors import GyroscanError
+from service import logs
+from service.settings import load_settings
+from service.store import Store
+
+do_not_track.cache_clear()  # Under `bentoml serve` it was read before this package could set it.
+
+settings = load_settings()
+_RESOURCES = system_resources()
+GPUS = len(_RESOURCES["nvidia.com/gpu"]) if settings.device in ("auto", "cuda") else 0
+WORKERS = settings.workers or max(GPUS, 1)
+
+
+def _store() -> Store:
+    """Inside a Bento, this is the Bento's own store."""
+    return Store(Path(BentoMLContainer.model_store.get()._path))
+
+
+def _references() -> list[str]:
+    """A Bento serves the versions that it was built with, whatever is active now."""
+    if bento := SERVICE.bento:
+        return [str(model.tag) for model in bento.info.all_models]
+    return _store().to_serve(settings.models)
+
+
+def _image() -> bentoml.images.Image:
+    """What `bentoml build` installs: the project's own dependencies."""
+    image = bentoml.images.Image(lock_python_packages=False)
+    project = Path(__file__).parents[1] / "pyproject.toml"
+    if project.exists():
+        image.python_packages(*tomllib.loads(project.read_text())["project"]["dependencies"])
+    return image
+
+
+@bentoml.service(
+    name="gyroscan",
+    image=_image(),
+    workers=WORKERS,
+    # BentoML's own metrics gain series for every unknown path, and its timeout has no JSON shape.
+    metrics={"enabled": False},
+    logging={"access": {"enabled": False}},
+    tracing={"excluded_urls": ".*"},
+    traffic={"timeout": 86_400},
+)
+class Gyroscan:
+    @bentoml.on_deployment
+    def check_models() -> None:
+        """Stops with a message now, rather than have workers fail again and again."""
+        if settings.device.startswith("cuda") and not _RESOURCES["nvidia.com/gpu"]:
+            raise GyroscanError("GYROSCAN_DEVICE asks for a GPU, and none was found")
+        for reference in _references():
+            _store().find(reference).manifest()
+
+    @bentoml.on_startup
+    async def start(self) -> None:
+        """A worker takes no connection until this is done, so it is warm when it first answers."""
+        import torch  # Here, so that the supervising process does without it.
+
+        from service.routes import api
+        from service.stations import Stations
+        from service.worker import Worker
+
+        logs.configure()
+        cores = min(_RESOURCES["cpu"], torch.get_num_threads())  # A container's quota counts.
+        torch.set_num_threads(threads := max(1, int(cores / WORKERS)))
+        index = (bentoml.server_context.worker_index or 1) - 1
+        device = f"cuda:{index % GPUS}" if GPUS and torch.cuda.is_available() else settings.device
+        stations = Stations(_store(), _references(), device, settings.max_batch)
+        self.worker = api.state.worker = Worker(settings, stations, max(2, threads))
+        await self.worker.start()
+        gc.freeze()  # A full collection of torch's objects would stall a request for 100 ms.
+
+    @bentoml.on_shutdown
+    async def stop(self) -> None:
+        await self.worker.stop()
+
+
+class Front:
+    """Gives every request to the API, so that none reaches BentoML's own pages or error shapes."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        from service.gate import Gate
+        from service.routes import api
+
+        self._bentoml, self._api = app, Gate(api, settings)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await (self._api if scope["type"] == "http" else self._bentoml)(scope, receive, send)
+
+
+SERVICE = cast("bentoml.Service[Gyroscan]", Gyroscan)  # What the decorator really returns.
+SERVICE.add_asgi_middleware(Front)
+
+with suppress(GyroscanError):  # `check_models` reports these.
+    # Tells `bentoml build` which versions to pack.
+    SERVICE.models += [BentoModel(str(_store().find(reference))) for reference in _references()]

@@ -1,0 +1,133 @@
+"""BentoML's adaptive batcher in front of a runner. The only file that knows its private API."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from bentoml._internal.marshal.dispatcher import CorkDispatcher, NonBlockSema, Optimizer
+
+from models.runner import Runner, TileOutput
+from models.tiling import Tile
+from service import metrics
+from service.errors import Unavailable
+
+T = TypeVar("T")
+
+SLOW_SECONDS = 10
+NEVER_MS = 10**12  # Deadlines are kept for whole frames, before tiles reach the dispatcher.
+
+log = logging.getLogger("gyroscan")
+
+
+class _NoWaiting(Optimizer):
+    """Learning to wait for fuller batches would delay the lone request that follows a burst.
+    Batches still fill, with whatever arrives while the last one runs."""
+
+    def trigger_refresh(self) -> None:
+        pass
+
+
+class _Dispatcher(CorkDispatcher[Any, Any]):
+    async def train_optimizer(self, *_: Any) -> None:
+        """Would hold the first requests back, to measure what `_NoWaiting` does not use."""
+
+
+@dataclass
+class _Job:
+    tile: Tile
+    queued: float = field(default_factory=time.perf_counter)
+    wanted: bool = True
+
+
+class Device:
+    """The threads that run models on one CPU or GPU, and how they are faring."""
+
+    def __init__(self, lanes: int) -> None:
+        self._threads = ThreadPoolExecutor(lanes, "model")
+        self.failed = False
+        self._starts: list[float] = []
+
+    async def run(self, job: Callable[[], T]) -> T:
+        def timed() -> T:
+            self._starts.append(start := time.monotonic())
+            try:
+                return job()
+            finally:
+                self._starts.remove(start)
+
+        return await asyncio.get_running_loop().run_in_executor(self._threads, timed)
+
+    def stuck_for(self) -> float:
+        now = time.monotonic()
+        return now - min(self._starts.copy(), default=now)
+
+    @property
+    def ready(self) -> bool:
+        return not self.failed and self.stuck_for() < SLOW_SECONDS
+
+
+class Batcher:
+    def __init__(self, name: str, runner: Runner, device: Device, max_batch: int | None) -> None:
+        self._runner, self.device = runner, device
+        self.size = min(max_batch or runner.max_batch, runner.max_batch)
+        self.tile_seconds = 0.0  # Lately, of the device's time.
+        self._sizes, self._depth = metrics.BATCH.labels(name), metrics.QUEUE.labels(name)
+        self._dispatcher = _Dispatcher(
+            NEVER_MS,
+            self.size,
+            shared_sema=NonBlockSema(runner.lanes),
+            fallback=lambda: None,
+            get_batch_size=lambda job: 1,
+        )
+        self._dispatcher.optimizer = _NoWaiting(NEVER_MS / 1000)
+        self._dispatcher.callback = self._dispatch
+        self._controller = asyncio.create_task(self._dispatcher.controller())
+
+    async def submit(self, tile: Tile) -> TileOutput:
+        job = _Job(tile)
+        self._depth.inc()
+        try:
+            output = await self._dispatcher.inbound_call(job)
+        finally:
+            job.wanted = False  # The dispatcher would still compute a cancelled job.
+        if not isinstance(output, TileOutput):
+            raise Unavailable("the model failed on this frame; it was not inspected")
+        return output
+
+    def close(self) -> None:
+        self._controller.cancel()
+        self._depth.dec(len(self._dispatcher._queue))
+
+    async def _dispatch(self, jobs: Sequence[_Job]) -> list[TileOutput | None]:
+        self._depth.dec(len(jobs))
+        return await self.device.run(lambda: self._run(jobs))
+
+    def _run(self, jobs: Sequence[_Job]) -> list[TileOutput | None]:
+        wanted, start = [job for job in jobs if job.wanted], time.perf_counter()
+        if not wanted:
+            return [None] * len(jobs)
+        outputs = self._isolating([job.tile for job in wanted])
+        seconds = time.perf_counter() - start
+        share = seconds / len(wanted) / self._runner.lanes
+        self.tile_seconds += 0.2 * (share - self.tile_seconds)
+        self._sizes.observe(len(wanted))
+        metrics.STAGES.labels("model").observe(seconds)
+        for job in wanted:
+            metrics.STAGES.labels("queue").observe(start - job.queued)
+        by_job = dict(zip(map(id, wanted), outputs, strict=True))
+        return [by_job.get(id(job)) for job in jobs]
+
+    def _isolating(self, tiles: list[Tile]) -> Sequence[TileOutput | None]:
+        """A batch that fails, for want of memory or through one tile, is run again tile by tile."""
+        try:
+            return self._runner.run(tiles)
+        except Exception:
+            log.exception("A batch of %d failed", len(tiles))
+        if len(tiles) == 1:
+            self.device.failed = True
+            return [None]
+        return [self._isolating([tile])[0] for tile in tiles]

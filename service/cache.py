@@ -1,0 +1,109 @@
+"""Readings by key, in Redis or in this process. A failing cache is only ever a miss."""
+
+import asyncio
+import hashlib
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol
+
+from cachetools import TTLCache
+from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import RedisError, ResponseError
+
+from service import metrics
+from service.settings import MIB, Settings
+
+CONNECTIONS = 16
+PROBE_SECONDS = 0.25
+CHECKSUM = hashlib.sha256().digest_size
+
+log = logging.getLogger("gyroscan")
+
+
+class Cache(Protocol):
+    async def get(self, key: str) -> bytes | None: ...
+    async def put(self, key: str, value: bytes) -> None: ...
+    async def watch(self) -> None: ...
+
+
+class LocalCache:
+    def __init__(self, settings: Settings) -> None:
+        self._entries: TTLCache[str, bytes] = TTLCache(
+            settings.cache_mib * MIB, settings.cache_seconds, getsizeof=len
+        )
+
+    async def get(self, key: str) -> bytes | None:
+        return self._entries.get(key)
+
+    async def put(self, key: str, value: bytes) -> None:
+        if len(value) <= self._entries.maxsize:
+            self._entries[key] = value
+
+    async def watch(self) -> None:
+        metrics.CACHE_UP.set(1)
+
+
+def _checksum(key: str, value: bytes) -> bytes:
+    """Covers the key too, so that another frame's entry under this key is no hit."""
+    return hashlib.sha256(key.encode() + value).digest()
+
+
+class RedisCache:
+    """After one failure requests leave Redis alone, until `watch` finds that it answers again."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._timeout, self._expiry = settings.redis_timeout_ms / 1000, settings.cache_seconds
+        # One retry at once replaces a connection that a restart has closed.
+        pool = BlockingConnectionPool.from_url(
+            str(settings.redis_url), max_connections=CONNECTIONS, retry=Retry(NoBackoff(), 1)
+        )
+        self._redis = Redis(connection_pool=pool)
+        self._up = True
+
+    async def get(self, key: str) -> bytes | None:
+        entry: bytes | None = await self._try(lambda: self._redis.get(key))
+        if entry is None:
+            return None
+        if entry[:CHECKSUM] != _checksum(key, entry[CHECKSUM:]):
+            metrics.CACHE_FAULTS.labels("corrupt").inc()
+            return None
+        return entry[CHECKSUM:]
+
+    async def put(self, key: str, value: bytes) -> None:
+        await self._try(
+            lambda: self._redis.set(key, _checksum(key, value) + value, ex=self._expiry)
+        )
+
+    async def _try(self, call: Callable[[], Awaitable[Any]]) -> Any:
+        if not self._up:
+            return None
+        try:
+            async with asyncio.timeout(self._timeout):
+                return await call()
+        except ResponseError:  # Full, read-only, or a key of another type: Redis itself is fine.
+            metrics.CACHE_FAULTS.labels("refused").inc()
+        except (RedisError, OSError):
+            metrics.CACHE_FAULTS.labels("unreachable").inc()
+            self._up = False
+        return None
+
+    async def watch(self) -> None:
+        reported = True
+        while True:
+            try:
+                async with asyncio.timeout(max(self._timeout, 0.5)):
+                    await self._redis.exists("gyroscan")
+                self._up, cause = True, "back in use"
+            except (RedisError, OSError) as error:
+                self._up, cause = False, f"not in use: {type(error).__name__}"
+            metrics.CACHE_UP.set(self._up)
+            if self._up != reported:
+                log.warning("Redis is %s", cause)
+                reported = self._up
+            await asyncio.sleep(PROBE_SECONDS)
+
+
+def cache_for(settings: Settings) -> Cache:
+    return RedisCache(settings) if settings.redis_url else LocalCache(settings)

@@ -1,0 +1,104 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from models.errors import GyroscanError
+from service.cli.shared import TrunkWeights, announce, progress
+from service.store import Store, check_name
+
+if TYPE_CHECKING:
+    from models.model import Spec
+
+
+def fit(
+    good_dir: Annotated[Path, typer.Argument(help="Photographs of good parts; subfolders count.")],
+    name: Annotated[str, typer.Option(help="The model's name.")],
+    preset: Annotated[
+        Literal["fast", "balanced", "accurate"], typer.Option(help="Time against accuracy.")
+    ] = "balanced",
+    false_reject_rate: Annotated[
+        float, typer.Option(help="The share of good parts that may be rejected.")
+    ] = 0.01,
+    smallest_defect: Annotated[
+        float | None,
+        typer.Option(
+            min=1, metavar="PX", help="The smallest defect that matters, in the images' pixels."
+        ),
+    ] = None,
+    bit_depth: Annotated[
+        int | None,
+        typer.Option(
+            min=8, max=16, help="Bits that the camera uses of a 16-bit file. [default: found]"
+        ),
+    ] = None,
+    curvature: Annotated[
+        float,
+        typer.Option(min=-4, max=4, help="Negative is the Poincaré ball, positive the sphere."),
+    ] = -1.0,
+    keep_outliers: Annotated[
+        bool, typer.Option("--keep-outliers", help="Trust images that look defective, too.")
+    ] = False,
+    trunk_weights: TrunkWeights = None,
+    seed: Annotated[
+        int, typer.Option(min=0, help="The same seed and images give the same model.")
+    ] = 0,
+) -> None:
+    """Fit and calibrate a model on good images alone, and store it as a new version."""
+    from models.datasets import image_files
+    from service.settings import load_settings
+
+    check_name(name)
+    files, device = image_files(good_dir), load_settings().device
+    if (good_dir / "train").is_dir() and (good_dir / "test").is_dir():
+        raise GyroscanError(
+            f"{good_dir} is a whole data set, and its test folder may hold defects: "
+            f"fit on {good_dir / 'train' / 'good'}"
+        )
+
+    from models.fitting.fit import fit as fit_model
+    from models.model import Rules
+    from models.presets import PRESETS
+
+    fitted = fit_model(
+        files,
+        PRESETS[preset].adapted(smallest_defect, curvature),
+        Rules(false_reject_rate),
+        trunk_weights=trunk_weights,
+        bit_depth=bit_depth,
+        device=device,
+        seed=seed,
+        keep_outliers=keep_outliers,
+        progress=progress,
+    )
+    version = Store().add(name, fitted.model)
+
+    spec = fitted.model.spec
+    copies = f", of which {fitted.copies} repeat others and count once" if fitted.copies else ""
+    typer.echo(f"Fitted on {len(files)} images{copies}.")
+    if spec.bit_depth:
+        typer.echo(f"16-bit files are read as coming from a {spec.bit_depth}-bit camera.")
+    if not smallest_defect:
+        reach = spec.tiling.plan(*spec.frame_size).smallest_defect
+        typer.echo(
+            f"Defects under about {reach:.0f} px may be missed; --smallest-defect sets this."
+        )
+    typer.echo(promise(spec))
+    if fitted.suspects:
+        typer.echo("Left out, since they look defective (if they are good, use --keep-outliers):")
+        for file in fitted.suspects:
+            typer.echo(f"  {typer.format_filename(file)}")
+    announce(version)
+
+
+def promise(spec: "Spec") -> str:
+    calibration, threshold = spec.calibration, spec.threshold
+    rate, images = calibration.p_value(threshold), len(calibration.scores)
+    text = f"Threshold {threshold:.2f}, for rejecting about {100 * rate:.2g}% of good parts."
+    if rate < calibration.lowest_rate * 0.999:
+        needed = round(1 / max(rate, 1e-9)) - 1
+        text += (
+            f" That is an extrapolation: {images} images can promise only "
+            f"{calibration.lowest_rate:.1%} or less, and this rate needs {needed:,}."
+        )
+    return text

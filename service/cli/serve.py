@@ -1,0 +1,52 @@
+import os
+import socket
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from models.errors import GyroscanError
+from service.store import Store
+
+# Longer than the idle time of proxies and clients, so that they close a connection first and
+# never send into one that is closing.
+KEEP_ALIVE_SECONDS = 3600
+
+
+def serve(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[NAME]...", help="Models, or NAME:VERSION to pin. [default: all]"),
+    ] = None,
+    host: Annotated[str, typer.Option(help="0.0.0.0 for other machines.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 3000,
+) -> None:
+    """Serve /score, /mask and /embed."""
+    try:
+        family, *_, address = min(socket.getaddrinfo(host, port))
+        socket.create_server(address, family=family).close()
+    except OSError as error:
+        raise GyroscanError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+    if names:
+        os.environ["GYROSCAN_MODELS"] = ",".join(names)
+    os.environ["BENTOML_HOME"] = str(Store().root.parent)  # Workers run in another folder.
+
+    from _bentoml_impl.server import serve_http
+    from bentoml._internal.configuration.containers import BentoMLContainer
+
+    from service import app
+
+    app.SERVICE.inject_config()
+    typer.echo(f"Starting on http://{host}:{port} (API at /docs). Ctrl+C stops it.", err=True)
+    # Its own folder for metrics: BentoML would wipe one that another service is using.
+    with tempfile.TemporaryDirectory(prefix="gyroscan-") as scratch:
+        BentoMLContainer.prometheus_multiproc_dir.set(scratch)
+        serve_http(
+            "service.app:Gyroscan",
+            # Not the user's folder, where a service.py or models/ would shadow ours.
+            working_dir=str(Path(app.__file__).parents[1]),
+            host=str(address[0]),
+            port=port,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        )

@@ -1,0 +1,48 @@
+"""What several commands need."""
+
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from models.inspection import Inspector
+    from service.store import Version
+
+Reference = Annotated[
+    str, typer.Argument(metavar="NAME", help="A model's active version, or NAME:VERSION.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
+TrunkWeights = Annotated[
+    Path | None,
+    typer.Option(
+        envvar="GYROSCAN_TRUNK_WEIGHTS",
+        exists=True,
+        dir_okay=False,
+        help="The trunk's model.safetensors, where there is no network.",
+    ),
+]
+
+
+def progress(items: Iterable[Any], label: str, total: int) -> Iterable[Any]:
+    """A bar on a terminal, and otherwise one line, on standard error."""
+    with typer.progressbar(items, total, label, file=sys.stderr, show_pos=True) as bar:
+        yield from bar
+
+
+def inspector_for(version: "Version") -> "Inspector":
+    from models.inspection import Inspector
+    from service.settings import load_settings
+
+    return Inspector(version.load(), load_settings().device)
+
+
+def announce(version: "Version") -> None:
+    from service.store import Store
+
+    if Store().is_active(version):
+        typer.echo(f"Stored {version}, which is active.")
+    else:
+        typer.echo(f"Stored {version}. It is not in use until: gyroscan models activate {version}")

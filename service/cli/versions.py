@@ -1,0 +1,99 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from models.errors import BadModel, GyroscanError
+from service.cli.fit import promise
+from service.cli.shared import AsJson, Reference, announce, inspector_for
+from service.store import Store, Version
+
+app = typer.Typer(
+    help="The stored versions of models.", no_args_is_help=True, rich_markup_mode=None
+)
+
+
+def _check(version: Version) -> None:
+    inspector = inspector_for(version)
+    try:
+        inspector.check()
+    except BadModel as error:
+        raise BadModel(f"{version} is refused: {error}") from None
+
+
+@app.command("list")
+def list_(as_json: AsJson = False) -> None:
+    """List every version, oldest first. A star marks the active ones."""
+    store, rows = Store(), []
+    for version in (version for name in store.names() for version in store.versions(name)):
+        row = {"name": version.name, "version": version.version, "active": store.is_active(version)}
+        try:
+            spec = version.manifest(verify=False)["spec"]
+            row |= {"preset": spec["preset"], "images": spec["images"]}
+            detail = f"{spec['preset']}, {spec['images']} images"
+        except BadModel as error:
+            detail = row["error"] = str(error)
+        rows.append(row)
+        if not as_json:
+            typer.echo(f"{'*' if row['active'] else ' '} {version}  {detail}")
+    if as_json:
+        typer.echo(json.dumps(rows))
+    elif not rows:
+        typer.echo(f"{store.root} holds no models: make one with `gyroscan fit`.")
+
+
+@app.command()
+def export(
+    name: Reference,
+    file: Annotated[Path | None, typer.Argument(help="[default: NAME-VERSION.zip]")] = None,
+) -> None:
+    """Write one version, complete, to a file."""
+    version, file = Store().find(name), file or Path()
+    if file.is_dir():
+        file /= f"{version.name}-{version.version}.zip"
+    Store().export(version, file)
+    typer.echo(f"Exported {version} to {file}")
+
+
+@app.command("import")
+def import_(file: Annotated[Path, typer.Argument(exists=True, dir_okay=False)]) -> None:
+    """Check an exported version and add it to the store."""
+    announce(Store().import_(file, _check))
+
+
+@app.command()
+def activate(
+    name: Annotated[
+        str, typer.Argument(metavar="NAME:VERSION", help="The version may be `latest`.")
+    ],
+) -> None:
+    """Check a version and put it in use. Services on this store change over by themselves."""
+    if ":" not in name:
+        raise GyroscanError(f"say which version, as {name}:VERSION or {name}:latest")
+    version = Store().find(name)
+    _check(version)
+    Store().activate(version)
+    typer.echo(f"{version} is active.")
+
+
+def rules(
+    name: Reference,
+    false_reject_rate: Annotated[
+        float | None, typer.Option(help="The share of good parts that may be rejected.")
+    ] = None,
+    threshold: Annotated[float | None, typer.Option(help="Reject scores above this.")] = None,
+) -> None:
+    """Store a version with another threshold, without fitting again."""
+    if (false_reject_rate is None) == (threshold is None):
+        raise GyroscanError("give either --false-reject-rate or --threshold")
+    version = Store().find(name)
+    model = version.load()
+    changed = replace(model.spec.rules, threshold=threshold)
+    if false_reject_rate is not None:
+        changed = replace(changed, false_reject_rate=false_reject_rate)
+    spec = replace(model.spec, rules=changed)
+    stored = Store().add(version.name, replace(model, spec=spec))
+    typer.echo(promise(spec))
+    announce(stored)

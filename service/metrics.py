@@ -1,0 +1,59 @@
+"""Prometheus metrics, summed over a server's workers. No label takes text from a request."""
+
+import os
+from pathlib import Path
+
+import psutil
+from prometheus_client import (
+    REGISTRY,
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    generate_latest,
+    multiprocess,
+)
+
+_FOLDER = os.environ.get("PROMETHEUS_MULTIPROC_DIR")
+_SECONDS = [
+    ms / 1000
+    for ms in (0.1, 0.25, 0.5, 1, 2, 3, 5, 7.5, 10, 15, 20, 30, 50, 75, 100, 150, 250, 500)
+] + [1, 2.5, 5, 10, 30]
+_SCORES = (-1, -0.5, 0, 0.5, 1, 1.5, 2, 2.5, 3, 4, 5, 7, 10, 20, 50)
+
+REQUESTS = Counter("gyroscan_requests", "Replies sent", ["route", "status"])
+ERRORS = Counter("gyroscan_errors", "Error replies", ["code"])
+LATENCY = Histogram("gyroscan_request_seconds", "Request to reply", ["route"], buckets=_SECONDS)
+STAGES = Histogram("gyroscan_stage_seconds", "Time in each stage", ["stage"], buckets=_SECONDS)
+BATCH = Histogram(
+    "gyroscan_batch_size", "Tiles a batch", ["model"], buckets=[2**n for n in range(7)]
+)
+QUEUE = Gauge("gyroscan_queue_depth", "Tiles waiting", ["model"], multiprocess_mode="livesum")
+CACHE = Counter("gyroscan_cache_requests", "Cache look-ups: hit or miss", ["result"])
+CACHE_FAULTS = Counter("gyroscan_cache_faults", "Cache calls that failed", ["fault"])
+CACHE_UP = Gauge("gyroscan_cache_up", "0 while Redis does not answer", multiprocess_mode="livemin")
+VERDICTS = Counter("gyroscan_verdicts", "Verdicts given", ["model", "route", "verdict"])
+SCORES = Histogram("gyroscan_score", "Scores given by /score", ["model"], buckets=_SCORES)
+THRESHOLD = Gauge("gyroscan_threshold", "In use", ["model"], multiprocess_mode="livemostrecent")
+MODEL = Gauge(
+    "gyroscan_model_info", "1 if served", ["model", "version"], multiprocess_mode="livemax"
+)
+REFUSED = Gauge(
+    "gyroscan_model_refused",
+    "1 while the active version fails",
+    ["model"],
+    multiprocess_mode="livemax",
+)
+READY = Gauge("gyroscan_ready", "1 while every worker is ready", multiprocess_mode="livemin")
+
+
+def exposition() -> bytes:
+    if not _FOLDER:
+        return generate_latest(REGISTRY)
+    # A killed worker cannot retract its own gauges.
+    for pid in {int(file.stem.rpartition("_")[2]) for file in Path(_FOLDER).glob("gauge_live*.db")}:
+        if not psutil.pid_exists(pid):
+            multiprocess.mark_process_dead(pid)
+    registry = CollectorRegistry()
+    multiprocess.MultiProcessCollector(registry)
+    return generate_latest(registry)

@@ -1,0 +1,166 @@
+"""A frame's way through a worker: hash, cache, admission, decoding, batches, verdict."""
+
+import asyncio
+import hashlib
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+from models.frames import Frame, Reading
+from models.images import Photo
+from models.inspection import Inspection
+from models.tiling import Tile
+from service import metrics
+from service.cache import cache_for
+from service.capacity import Backlog, Memory, Work
+from service.settings import MIB, Settings
+from service.stations import Station
+
+T = TypeVar("T")
+
+SMALL_BODY = 512 * 1024  # Hashed sooner than a thread would wake.
+SMALL_FRAME = 2_000_000
+SMALL_MAP = 4096
+BYTES_A_PIXEL = {False: 8, True: 16}  # At the peak of decoding, by `Photo.deep`.
+
+
+@dataclass
+class _Flight:
+    """One pass over a frame, shared by every request that sends the same bytes meanwhile."""
+
+    task: "asyncio.Task[tuple[Reading, bool]]"
+    waiting: int = 0
+
+
+class Pipeline:
+    def __init__(self, settings: Settings, threads: int) -> None:
+        self.cache, self._max_pixels = cache_for(settings), settings.max_pixels
+        self._backlog, self._memory = Backlog(), Memory(settings.memory_mib * MIB // 2)
+        # Small jobs have threads of their own, so that they never queue behind a large decode.
+        self._light = ThreadPoolExecutor(threads, "light")
+        self._heavy = ThreadPoolExecutor(threads, "heavy")
+        self._threads, self._pixel_seconds = threads, 0.0
+        self._flights: dict[str, _Flight] = {}
+        self._unwritten: dict[str, bytes] = {}
+        self._writes: set[asyncio.Task[None]] = set()
+
+    async def inspect(
+        self, station: Station, body: bytes, deadline: float
+    ) -> tuple[Inspection, bool]:
+        """The result, and whether it cost no pass of its own."""
+        digest = await self._maybe_aside(len(body) > SMALL_BODY, lambda: hashlib.sha256(body))
+        key = f"gyroscan:{station.inspector.fingerprint[:32]}:{digest.hexdigest()}"
+        reading, cached = await self._shared(key, station, body, deadline)
+        metrics.CACHE.labels("hit" if cached else "miss").inc()
+
+        def judge() -> Inspection:
+            inspection = station.inspector.judge(reading)
+            inspection.mask.regions  # noqa: B018  Found here, off the event loop if need be.
+            return inspection
+
+        return await self._maybe_aside(reading.arrays["sp_vae"].size > SMALL_MAP, judge), cached
+
+    async def draw(self, reading: Reading, picture: Callable[[], T]) -> T:
+        """Runs a job that makes a picture of the frame's size."""
+        pixels = reading.width * reading.height
+        async with self._memory.lend(pixels * BYTES_A_PIXEL[True]):
+            return await self._aside(picture, heavy=pixels > SMALL_FRAME)
+
+    async def _shared(
+        self, key: str, station: Station, body: bytes, deadline: float
+    ) -> tuple[Reading, bool]:
+        flight = self._flights.get(key)
+        joined = flight is not None and not flight.task.cancelling()
+        if flight is None or not joined:
+            task = asyncio.create_task(self._fetch(key, station, body, deadline))
+            flight = self._flights[key] = _Flight(task)
+        flight.waiting += 1
+        try:
+            reading, cached = await asyncio.shield(flight.task)
+            return reading, cached or joined
+        finally:
+            flight.waiting -= 1
+            if not flight.waiting:
+                flight.task.cancel()
+                if self._flights.get(key) is flight:
+                    del self._flights[key]
+
+    async def _fetch(
+        self, key: str, station: Station, body: bytes, deadline: float
+    ) -> tuple[Reading, bool]:
+        with metrics.STAGES.labels("cache").time():
+            entry = self._unwritten.get(key) or await self.cache.get(key)
+        if entry:
+            return Reading.from_bytes(entry), True
+        reading = await self._read(station, body, deadline)
+        self._write_behind(key, reading.to_bytes())
+        return reading, False
+
+    def _write_behind(self, key: str, entry: bytes) -> None:
+        """The reply does not wait for Redis, and until Redis has the entry it is kept here."""
+
+        def written(task: "asyncio.Task[None]") -> None:
+            self._writes.remove(task)
+            self._unwritten.pop(key, None)
+
+        self._unwritten[key] = entry
+        self._writes.add(task := asyncio.create_task(self.cache.put(key, entry)))
+        task.add_done_callback(written)
+
+    async def _read(self, station: Station, body: bytes, deadline: float) -> Reading:
+        inspector, batcher = station.inspector, station.batcher
+        photo = await self._aside(lambda: Photo(body, self._max_pixels))
+        pixels, plan = (
+            photo.width * photo.height,
+            inspector.spec.tiling.plan(photo.width, photo.height),
+        )
+        work = Work(pixels * self._pixel_seconds, batcher.tile_seconds, len(plan.places))
+
+        def decode() -> tuple[Frame, Tile]:
+            start = time.thread_time()
+            with metrics.STAGES.labels("decode").time():
+                frame = inspector.frame(photo)
+                first = frame.tile(0)
+            share = (time.thread_time() - start) / pixels / self._threads
+            self._pixel_seconds += 0.2 * (share - self._pixel_seconds)
+            return frame, first
+
+        async def feed() -> None:
+            for index in indices:
+                tile = await self._aside(partial(frame.tile, index)) if index else first
+                frame.add(index, await batcher.submit(tile))
+                work.tiles -= 1
+
+        with self._backlog.admit(work, deadline - time.monotonic()):
+            async with self._memory.lend(pixels * BYTES_A_PIXEL[photo.deep]):
+                frame, first = await self._aside(decode, heavy=pixels > SMALL_FRAME)
+                work.decoding, indices = 0, iter(range(len(frame)))
+                if len(frame) == 1:
+                    await feed()
+                    return frame.reading(inspector.runner)
+                # Only a batch's worth of its tiles is queued at a time, so other frames get in.
+                try:
+                    async with asyncio.TaskGroup() as feeders:
+                        for _ in range(batcher.size * inspector.runner.lanes + 1):
+                            feeders.create_task(feed())
+                except ExceptionGroup as faults:
+                    raise faults.exceptions[0] from None
+                return await batcher.device.run(partial(frame.reading, inspector.runner))
+
+    async def _maybe_aside(self, large: bool, job: Callable[[], T]) -> T:
+        return await self._aside(job) if large else job()
+
+    async def _aside(self, job: Callable[[], T], heavy: bool = False) -> T:
+        running = (self._heavy if heavy else self._light).submit(job)
+        try:
+            return await asyncio.wrap_future(running)
+        except asyncio.CancelledError:
+            # A thread cannot be stopped, and holds its memory until it ends.
+            if not running.cancel():
+                with suppress(Exception):
+                    await asyncio.wrap_future(running)
+            raise

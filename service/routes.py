@@ -1,0 +1,210 @@
+"""The REST API."""
+
+import asyncio
+from http import HTTPStatus
+from typing import Annotated, Literal
+
+import numpy as np
+from fastapi import FastAPI, Header, Query, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.openapi.docs import get_swagger_ui_html
+from fastapi.responses import PlainTextResponse, RedirectResponse
+from fastapi.staticfiles import StaticFiles
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from models import pictures
+from models.errors import GyroscanError, Uninspectable
+from models.images import Photo
+from service import __version__, metrics, openapi
+from service.gate import error_reply, fault_reply
+from service.schemas import EmbedReply, Health, LoadedModel, MaskReply, ModelsReply, ScoreReply
+from service.worker import Inspected, Worker
+
+Model = Annotated[str | None, Query(description="Needed when several models are loaded.")]
+PartId = Annotated[
+    str | None, Header(alias="X-Part-Id", max_length=200, description="Yours, for the log.")
+]
+MaskFormat = Literal["mask", "heatmap", "overlay", "json"]
+
+api = FastAPI(
+    title="gyroscan",
+    summary="Visual inspection from photographs of good parts",
+    version=__version__,
+    docs_url=None,
+    redoc_url=None,
+    redirect_slashes=False,
+)
+
+
+def _worker() -> Worker:
+    return api.state.worker
+
+
+def _json(reply: BaseModel, headers: dict[str, str] | None = None) -> Response:
+    """Spares FastAPI from validating and copying what is already the right type."""
+    return Response(reply.model_dump_json(), headers=headers, media_type="application/json")
+
+
+def _require_inspectable(result: Inspected) -> None:
+    if result.inspection.reason:
+        raise Uninspectable(result.inspection.reason)
+
+
+@api.post("/score", response_model=ScoreReply, **openapi.TAKES_IMAGE)
+async def score(request: Request, model: Model = None, part_id: PartId = None) -> Response:
+    """The verdict on one frame. Only `pass` lets a part through."""
+    async with _worker().inspect(request, model, part_id) as result:
+        return _json(ScoreReply.of(result.inspection, result.station.name, result.cached))
+
+
+@api.post("/mask", response_model=MaskReply, **openapi.GIVES_PICTURE)
+async def mask(
+    request: Request,
+    format: MaskFormat = "mask",
+    model: Model = None,
+    part_id: PartId = None,
+) -> Response:
+    """Where the defects are, at the frame's size. The mask is empty if the part passes."""
+    async with _worker().inspect(request, model, part_id) as result:
+        _require_inspectable(result)
+        return await _worker().pipeline.draw(
+            result.inspection.reading, lambda: _draw(result, format)
+        )
+
+
+def _draw(result: Inspected, format: MaskFormat) -> Response:
+    found, model = result.inspection.mask, result.station.name
+    headers = {
+        "X-Verdict": result.inspection.verdict,
+        "X-Model": str(result.station.version),
+        "X-Cached": str(result.cached).lower(),
+    }
+    if format == "json":
+        reply = MaskReply(
+            size=(found.height, found.width),
+            counts=found.run_lengths(),
+            verdict="pass" if result.inspection.verdict == "pass" else "reject",
+            model=model,
+            cached=result.cached,
+        )
+        return _json(reply, headers)
+    if format == "overlay":
+        photo = Photo(result.image, found.width * found.height)
+        frame = photo.decode(result.station.inspector.spec.bit_depth)
+        pixels = pictures.overlay(found, np.asarray(frame))
+    else:
+        pixels = found.pixels() if format == "mask" else pictures.heatmap(found)
+    return Response(pictures.png(pixels), headers=headers, media_type="image/png")
+
+
+@api.post("/embed", response_model=EmbedReply, **openapi.TAKES_IMAGE)
+async def embed(
+    request: Request,
+    of: Literal["sp_vae", "svdd"] = "sp_vae",
+    model: Model = None,
+    part_id: PartId = None,
+) -> Response:
+    """One point for the frame: the gyrobarycentre of its patches in that model's space."""
+    async with _worker().inspect(request, model, part_id) as result:
+        _require_inspectable(result)
+        reply = EmbedReply(
+            embedding=result.inspection.reading.arrays[f"{of}_embedding"].tolist(),
+            curvature=result.station.inspector.spec.heads.curvature,
+            model=result.station.name,
+            cached=result.cached,
+        )
+        return _json(reply)
+
+
+@api.get("/models", responses=openapi.errors(401, 403))
+async def models() -> ModelsReply:
+    """The loaded models."""
+    return ModelsReply(
+        models=[
+            LoadedModel(
+                name=station.name.name,
+                version=station.name.version,
+                preset=inspector.spec.preset,
+                threshold=inspector.threshold,
+                false_reject_rate=inspector.spec.calibration.p_value(inspector.threshold),
+                device=str(inspector.runner.device),
+            )
+            for station in _worker().stations.current.values()
+            for inspector in [station.inspector]
+        ]
+    )
+
+
+@api.get("/livez")
+async def livez() -> Health:
+    """The process answers."""
+    return Health()
+
+
+@api.get("/readyz", responses=openapi.errors(503))
+async def readyz() -> Health:
+    """Every model is warm and working. Redis is not needed."""
+    _worker().stations.require_ready()
+    return Health()
+
+
+@api.get("/metrics", response_class=PlainTextResponse, responses=openapi.errors(401, 403))
+async def prometheus() -> Response:
+    """Prometheus metrics."""
+    return Response(
+        await asyncio.to_thread(metrics.exposition), media_type=CONTENT_TYPE_PLAIN_0_0_4
+    )
+
+
+@api.get("/docs", include_in_schema=False)
+async def docs() -> Response:
+    return get_swagger_ui_html(
+        openapi_url="openapi.json",
+        title="gyroscan API",
+        swagger_js_url="docs/swagger-ui-bundle.js",
+        swagger_css_url="docs/swagger-ui.css",
+        swagger_favicon_url="data:,",
+        swagger_ui_parameters={"validatorUrl": None},
+    )
+
+
+@api.get("/", include_in_schema=False)
+async def home() -> Response:
+    return RedirectResponse("docs")
+
+
+# BentoML ships Swagger UI, so the page needs nothing from the internet.
+api.mount("/docs", StaticFiles(packages=[("bentoml._internal.server", "static_content")]))
+openapi.describe_key(api)
+
+
+@api.exception_handler(GyroscanError)
+async def _own_error(_: Request, error: GyroscanError) -> Response:
+    return fault_reply(error)
+
+
+@api.exception_handler(RequestValidationError)
+async def _bad_parameter(_: Request, error: RequestValidationError) -> Response:
+    causes = "; ".join(f"{fault['loc'][-1]}: {fault['msg']}" for fault in error.errors())
+    return fault_reply(GyroscanError(causes))
+
+
+@api.exception_handler(HTTPException)
+async def _no_such_route(_: Request, error: HTTPException) -> Response:
+    code = HTTPStatus(error.status_code).name.lower()
+    reply = error_reply(error.status_code, code, f"{error.detail}: /docs lists the routes")
+    reply.headers.update(error.headers or {})
+    return reply
+
+
+@api.exception_handler(ClientDisconnect)
+async def _client_left(*_: object) -> Response:
+    return Response(status_code=499)  # Nobody reads it, but the metrics count it.
+
+
+@api.exception_handler(Exception)
+async def _failure(*_: object) -> Response:
+    return error_reply(500, "internal_error", "the service failed; its log has the cause")

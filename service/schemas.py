@@ -1,0 +1,106 @@
+"""The replies, as the OpenAPI document and `gyroscan score --json` give them."""
+
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from models.inspection import Inspection, Verdict
+
+
+class ModelName(BaseModel):
+    name: str
+    version: str
+
+
+class Box(BaseModel):
+    """In the pixels of the sent image, turned upright; (0, 0) is its top left corner."""
+
+    x: int
+    y: int
+    width: int
+    height: int
+
+
+class Region(BaseModel):
+    box: Box
+    area: int = Field(description="Mask pixels in this region.")
+    peak: float = Field(description="Its highest heat; 1 is the worst spot of a usual good part.")
+
+
+class Scores(BaseModel):
+    """Each model alone, in deviations above good parts."""
+
+    sp_vae: float
+    svdd: float
+
+
+class ScoreReply(BaseModel):
+    verdict: Verdict
+    reason: str | None = Field(description="Why the frame is uninspectable; otherwise null.")
+    score: float = Field(description="Higher is worse. Above the threshold, the part is rejected.")
+    threshold: float
+    p_value: float = Field(description="The chance that a good part scores this high.")
+    scores: Scores
+    regions: list[Region] = Field(description="Worst first; empty unless rejected.")
+    model: ModelName
+    cached: bool
+
+    @classmethod
+    def of(cls, inspection: Inspection, model: ModelName, cached: bool) -> "ScoreReply":
+        regions = [
+            Region(box=Box(x=x, y=y, width=width, height=height), area=found.area, peak=found.peak)
+            for found in inspection.mask.regions
+            for x, y, width, height in [found.box]
+        ]
+        return cls(
+            verdict=inspection.verdict,
+            reason=inspection.reason,
+            score=inspection.score,
+            threshold=inspection.threshold,
+            p_value=inspection.p_value,
+            scores=Scores(**inspection.scores),
+            regions=regions,
+            model=model,
+            cached=cached,
+        )
+
+
+class MaskReply(BaseModel):
+    """`size` and `counts` are an uncompressed COCO run-length encoding."""
+
+    size: tuple[int, int] = Field(description="Height, then width.")
+    counts: list[int] = Field(description="Runs down each column in turn, zeros first.")
+    verdict: Literal["pass", "reject"]
+    model: ModelName
+    cached: bool
+
+
+class EmbedReply(BaseModel):
+    embedding: list[float]
+    curvature: float = Field(description="Negative for the Poincaré ball.")
+    model: ModelName
+    cached: bool
+
+
+class LoadedModel(ModelName):
+    preset: str
+    threshold: float
+    false_reject_rate: float = Field(description="Expected of good parts at this threshold.")
+    device: str
+
+
+class ModelsReply(BaseModel):
+    models: list[LoadedModel]
+
+
+class Fault(BaseModel):
+    code: str = Field(description="Stable, for programs.")
+    message: str = Field(description="The cause, for people.")
+
+
+class ErrorReply(BaseModel):
+    error: Fault
+
+
+class Health(BaseModel):
+    status: Literal["ok"] = "ok"

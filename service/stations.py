@@ -1,0 +1,141 @@
+"""The models that a worker serves: loaded, checked, kept at their active versions."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import get_args
+
+from models.errors import GyroscanError, UnknownModel
+from models.inspection import Inspector, Verdict
+from service import metrics
+from service.batching import Batcher, Device
+from service.errors import Unavailable
+from service.schemas import ModelName
+from service.store import Store, Version
+
+WATCH_SECONDS = 0.5
+RETRY_SECONDS = 30
+STUCK_SECONDS = 60
+LAST_CHANCES = 5
+
+log = logging.getLogger("gyroscan")
+
+
+class Station:
+    """One version of a model. A request keeps the station that it began with."""
+
+    def __init__(self, version: Version, inspector: Inspector, batcher: Batcher) -> None:
+        self.version, self.inspector, self.batcher = version, inspector, batcher
+        self.name = ModelName(name=version.name, version=version.version)
+        self.users = 0
+
+    @contextmanager
+    def in_use(self) -> Iterator["Station"]:
+        self.users += 1
+        try:
+            yield self
+        finally:
+            self.users -= 1
+
+
+class Stations:
+    def __init__(
+        self, store: Store, references: list[str], device: str, max_batch: int | None
+    ) -> None:
+        self._store, self._references = store, references
+        self._device_name, self._max_batch = device, max_batch
+        self._device: Device | None = None
+        self._retired: list[Station] = []
+        self._refused: dict[str, tuple[Version | None, float]] = {}
+        self.current: dict[str, Station] = {}
+
+    def choose(self, wanted: str | None) -> Station:
+        if not wanted and len(self.current) == 1:
+            return next(iter(self.current.values()))
+        name, _, version = (wanted or "").partition(":")
+        station = self.current.get(name)
+        if station and version in ("", station.version.version):
+            return station
+        loaded = ", ".join(str(station.version) for station in self.current.values())
+        if not wanted:
+            raise GyroscanError(f"several models are loaded, so ?model= must name one: {loaded}")
+        raise UnknownModel(f"{wanted!r} is not loaded. Loaded: {loaded}")
+
+    def require_ready(self) -> None:
+        if not (self._device and self._device.ready):
+            raise Unavailable("the model is failing or stuck on this worker")
+
+    async def load(self) -> None:
+        for reference in self._references:
+            await self._install(self._store.find(reference))
+        metrics.READY.set(1)
+
+    async def _install(self, version: Version) -> None:
+        inspector = await asyncio.to_thread(lambda: Inspector(version.load(), self._device_name))
+        self._device = self._device or Device(inspector.runner.lanes)
+        # On the model's own thread: its kernels are kept for each thread.
+        await self._device.run(inspector.warm_up)
+        start = time.perf_counter()
+        await self._device.run(inspector.check)
+        batcher = Batcher(version.name, inspector.runner, self._device, self._max_batch)
+        tiles = len(inspector.spec.tiling.plan(*inspector.spec.frame_size).places)
+        batcher.tile_seconds = (time.perf_counter() - start) / tiles
+
+        if old := self.current.get(version.name):
+            self._retired.append(old)
+            metrics.MODEL.labels(version.name, old.version.version).set(0)
+        self.current[version.name] = Station(version, inspector, batcher)
+        metrics.MODEL.labels(version.name, version.version).set(1)
+        metrics.THRESHOLD.labels(version.name).set(inspector.threshold)
+        metrics.REFUSED.labels(version.name).set(0)
+        for verdict in get_args(Verdict):  # So that the first reject counts as an increase.
+            metrics.VERDICTS.labels(version.name, "/score", verdict)
+        log.info("Serving %s on %s", version, inspector.runner.device)
+
+    async def follow_store(self) -> None:
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            for name in self._references:
+                if ":" not in name:
+                    await self._follow(name)
+            for station in [station for station in self._retired if not station.users]:
+                station.batcher.close()
+                self._retired.remove(station)
+
+    async def _follow(self, name: str) -> None:
+        active, serving = None, self.current[name].version
+        refused, retry_at = self._refused.get(name, (serving, 0.0))
+        try:
+            active = await asyncio.to_thread(self._store.find, name)
+            if active == serving:
+                metrics.REFUSED.labels(name).set(0)
+            elif active != refused or time.monotonic() > retry_at:
+                await self._install(active)
+        except Exception as error:  # Whatever is wrong with the new version, the line goes on.
+            if active != refused or time.monotonic() > retry_at:
+                log.error("Refused %s and kept %s: %s", active or name, serving, error)
+                self._refused[name] = active, time.monotonic() + RETRY_SECONDS
+            metrics.REFUSED.labels(name).set(1)
+
+    async def watch_health(self) -> None:
+        """After a failure the worker proves itself on its sample images, or ends to be replaced."""
+        assert self._device
+        device, chances = self._device, LAST_CHANCES
+        proof: asyncio.Future[None] | None = None
+        while chances and device.stuck_for() < STUCK_SECONDS:
+            if proof and proof.done():
+                device.failed = proof.exception() is not None
+                chances, proof = chances - 1 if device.failed else LAST_CHANCES, None
+            elif device.failed and not proof:
+                proof = asyncio.create_task(self._check_all(device))
+            metrics.READY.set(device.ready)
+            await asyncio.sleep(WATCH_SECONDS)
+        log.critical("The model does not recover: this worker ends")
+        os._exit(1)  # A stuck model thread would block an orderly exit.
+
+    async def _check_all(self, device: Device) -> None:
+        for station in list(self.current.values()):
+            await device.run(station.inspector.check)

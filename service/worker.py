@@ -1,0 +1,103 @@
+"""One process of the service: its parts, and the life of one inspection request."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from starlette.requests import ClientDisconnect, Request
+
+from models.inspection import Inspection
+from service import metrics
+from service.errors import DeadlinePassed
+from service.pipeline import Pipeline
+from service.settings import Settings
+from service.stations import Station, Stations
+from service.uploads import Uploads
+
+log = logging.getLogger("gyroscan")
+
+
+@dataclass(frozen=True)
+class Inspected:
+    inspection: Inspection
+    station: Station
+    cached: bool
+    image: bytes
+
+
+class Worker:
+    def __init__(self, settings: Settings, stations: Stations, threads: int) -> None:
+        self.settings, self.stations = settings, stations
+        self.pipeline = Pipeline(settings, threads)
+        self._uploads = Uploads(settings)
+
+    async def start(self) -> None:
+        await self.stations.load()
+        chores = self.stations.follow_store, self.stations.watch_health, self.pipeline.cache.watch
+        self._chores = [asyncio.create_task(chore()) for chore in chores]
+
+    async def stop(self) -> None:
+        for chore in self._chores:
+            chore.cancel()
+        await asyncio.gather(*self._chores, return_exceptions=True)
+
+    @asynccontextmanager
+    async def inspect(
+        self, request: Request, model: str | None, part_id: str | None
+    ) -> AsyncIterator[Inspected]:
+        """Work stops, in the caller's block too, once the deadline passes or the client leaves."""
+        self.stations.choose(model)  # Before the upload, to refuse early.
+        allowed_ms = self.settings.deadline_ms
+        async with self._uploads.image(request) as image:
+            start = time.monotonic()
+            with self.stations.choose(model).in_use() as station:
+                async with _while_wanted(request, allowed_ms):
+                    deadline = start + allowed_ms / 1000
+                    inspection, cached = await self.pipeline.inspect(station, image, deadline)
+                    result = Inspected(inspection, station, cached, image)
+                    _record(result, request.scope["path"], part_id, time.monotonic() - start)
+                    yield result
+
+
+@asynccontextmanager
+async def _while_wanted(request: Request, allowed_ms: int) -> AsyncIterator[None]:
+    async def cut_short_on_disconnect() -> None:
+        await request.receive()  # After the body, only a disconnect can come.
+        if not timeout.expired():
+            timeout.reschedule(0)
+
+    watcher = asyncio.create_task(cut_short_on_disconnect())
+    try:
+        async with asyncio.timeout(allowed_ms / 1000) as timeout:
+            yield
+    except TimeoutError:
+        if watcher.done():
+            raise ClientDisconnect from None
+        raise DeadlinePassed(
+            f"the frame was not inspected within GYROSCAN_DEADLINE_MS, {allowed_ms} ms"
+        ) from None
+    finally:
+        watcher.cancel()
+
+
+def _record(result: Inspected, route: str, part_id: str | None, seconds: float) -> None:
+    inspection, model = result.inspection, result.station.name
+    metrics.VERDICTS.labels(model.name, route, inspection.verdict).inc()
+    if route == "/score":
+        metrics.SCORES.labels(model.name).observe(inspection.score)
+    fields = {
+        "route": route,
+        "part_id": part_id,
+        "verdict": inspection.verdict,
+        "reason": inspection.reason,
+        "score": round(inspection.score, 4),
+        "threshold": round(inspection.threshold, 4),
+        "model": model.name,
+        "version": model.version,
+        "cached": result.cached,
+        "ms": round(seconds * 1000, 2),
+    }
+    log.info("inspection", extra={"fields": fields})

@@ -1,0 +1,145 @@
+import json
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from models import checkpoint
+from models.errors import BadModel, GyroscanError, UnknownModel
+from models.inspection import Inspector
+from models.model import Model
+from service.store import Store
+from tests.support import ROOT
+
+FORMAT_1 = ROOT / "tests" / "data" / "format-1"
+
+
+def test_the_first_version_is_active_and_later_ones_wait(store, tiny_model):
+    first, second = store.find("flange"), store.add("flange", tiny_model)
+    assert store.versions("flange") == [first, second]
+    assert store.find("flange") == first
+    assert store.find("flange:latest") == store.find(str(second)) == second
+    store.activate(second)
+    assert store.find("flange") == second
+    with pytest.raises(UnknownModel, match="no version 7"):
+        store.find("flange:7")
+
+
+@pytest.mark.parametrize("name", ["../up", "Caps", "a b", "*", "", "x" * 64])
+def test_a_name_cannot_leave_the_store(store, name):
+    with pytest.raises(GyroscanError, match="cannot name a model"):
+        store.find(name)
+
+
+def test_bentoml_reads_the_store_and_the_exports(store, tiny_model, tmp_path):
+    import bentoml
+    from bentoml._internal.models import ModelStore
+
+    latest = store.add("flange", tiny_model)
+    assert str(ModelStore(store.root).get("flange:latest").tag) == str(latest)
+    store.export(latest, tmp_path / "out.zip")
+    assert str(bentoml.Model.import_from(str(tmp_path / "out.zip")).tag) == str(latest)
+
+
+def test_importing_an_older_version_does_not_activate_it(store, tiny_model, tmp_path):
+    other = Store(tmp_path / "other" / "models")
+    newer = other.add("flange", tiny_model)
+    store.export(store.find("flange"), tmp_path / "old.zip")
+    older = other.import_(tmp_path / "old.zip", lambda version: version.load())
+    assert other.versions("flange") == [older, newer] and other.find("flange") == newer
+    with pytest.raises(GyroscanError, match="already"):
+        other.import_(tmp_path / "old.zip", lambda version: None)
+
+
+def test_a_broken_export_leaves_the_store_alone(store, tmp_path):
+    with zipfile.ZipFile(tmp_path / "bad.zip", "w") as archive:
+        archive.writestr("model.json", "{}")
+    with pytest.raises(BadModel, match=r"bad\.zip"):
+        store.import_(tmp_path / "bad.zip", lambda version: None)
+    assert len(store.versions("flange")) == 1
+
+
+@pytest.mark.parametrize("name", [checkpoint.WEIGHTS, checkpoint.EVIDENCE, checkpoint.MANIFEST])
+def test_damage_is_refused_by_name(store, name):
+    version = store.find("flange")
+    content = (version.folder / name).read_bytes()
+    changed = (
+        content.replace(b"0.0005", b"0.0006") if name.endswith("json") else content[:-1] + b"?"
+    )
+    (version.folder / name).write_bytes(changed)
+    with pytest.raises(BadModel, match=f"{version} is damaged"):
+        version.load()
+
+
+def test_a_newer_format_is_refused_by_name(store):
+    version = store.find("flange")
+    (version.folder / checkpoint.MANIFEST).write_text(json.dumps({"format": 2}))
+    with pytest.raises(BadModel, match=f"{version} has format 2.*upgrade"):
+        version.load()
+
+
+def test_a_model_of_format_1_opens_and_scores_the_same():
+    """The files in tests/data/format-1 must never be made again."""
+    expected = json.loads((FORMAT_1 / "expected.json").read_text())
+    inspector = Inspector(Model.load(FORMAT_1, "format 1"), "cpu", exact=True)
+    assert {wanted["verdict"] for wanted in expected.values()} == {"pass", "reject"}
+    for name, wanted in expected.items():
+        result = inspector.inspect((FORMAT_1 / name).read_bytes())
+        assert result.verdict == wanted["verdict"]
+        for field in ("score", "threshold", "p_value"):
+            assert getattr(result, field) == pytest.approx(wanted[field], rel=1e-2, abs=1e-2)
+        embedding = result.reading.arrays["sp_vae_embedding"].tolist()
+        assert embedding == pytest.approx(wanted["embedding"], abs=1e-3)
+
+
+# Dies, or finds the disk full, at each call in turn that changes a file.
+INTERRUPTED = """
+import errno, os, shutil, sys
+from pathlib import Path
+from service.store import Store
+import bentoml
+
+home, how = Path(sys.argv[1]), sys.argv[2]
+model = Store(home / "models").find("flange").load()
+Store(home / "warm" / "models").add("flange", model)
+
+def hook(event, arguments):
+    global countdown
+    writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+    if writes or event in ("os.mkdir", "os.rename"):
+        countdown -= 1
+        if countdown == 0 and how == "kill":
+            os._exit(9)
+        if countdown == 0:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+for countdown in range(1, 200):
+    shutil.copytree(home / "models", home / f"try-{countdown:03}" / "models")
+    if not os.fork():
+        store = Store(home / f"try-{countdown:03}" / "models")
+        sys.addaudithook(hook)
+        try:
+            store.add("flange", model), store.add("new", model)
+        finally:
+            os._exit(0 if countdown > 0 else 9)
+    if os.wait()[1] == 0:
+        break
+"""
+
+
+@pytest.mark.parametrize("how", ["kill", "full"])
+def test_an_interrupted_write_leaves_the_store_whole(home, store, how):
+    from bentoml._internal.models import ModelStore
+
+    subprocess.run([sys.executable, "-c", INTERRUPTED, home, how], check=True, cwd=ROOT)
+    counts = []
+    for attempt in sorted(home.glob("try-*")):
+        after = Store(attempt / "models")
+        versions = [version for name in after.names() for version in after.versions(name)]
+        assert all(version.manifest() for version in versions)
+        assert [after.find(name).name for name in after.names()] == after.names()
+        assert after.find("flange").version == store.find("flange").version
+        assert len(ModelStore(after.root).list()) == len(versions)
+        counts.append(len(versions))
+    assert len(counts) > 20 and set(counts) == {1, 2, 3}
