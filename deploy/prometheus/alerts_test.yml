@@ -1,0 +1,130 @@
+rule_files: [alerts.yml]
+
+tests:
+  - name: a healthy line raises nothing
+    interval: 1m
+    input_series:
+      - {series: 'up{job="gyroscan"}', values: 1x30}
+      - {series: 'gyroscan_ready', values: 1x30}
+      - {series: 'gyroscan_cache_up', values: 1x30}
+      - {series: 'gyroscan_model_refused{model="cap"}', values: 0x30}
+      - {series: 'gyroscan_requests_total{route="/score", status="200"}', values: 0+1000x30}
+      - {series: 'gyroscan_requests_total{route="/score", status="503"}', values: 0+5x30}
+      - {series: 'gyroscan_requests_total{route="other", status="404"}', values: 0+500x30}
+      - {series: 'gyroscan_request_seconds_bucket{route="/score", le="0.25"}', values: 0+995x30}
+      - {series: 'gyroscan_request_seconds_bucket{route="/score", le="+Inf"}', values: 0+1000x30}
+      - {series: 'gyroscan_request_seconds_bucket{route="/score", le="1.0"}', values: 0+1000x30}
+      - {series: 'gyroscan_verdicts_total{model="cap", verdict="pass"}', values: 0+950x30}
+      - {series: 'gyroscan_verdicts_total{model="cap", verdict="reject"}', values: 0+40x30}
+      - {series: 'gyroscan_verdicts_total{model="cap", verdict="uninspectable"}', values: 0+10x30}
+      - {series: 'gyroscan_verdicts_total{model="rare", verdict="reject"}', values: 0+1x30}
+    alert_rule_test:
+      - {eval_time: 25m, alertname: GyroscanNotReady}
+      - {eval_time: 25m, alertname: GyroscanErrors}
+      - {eval_time: 25m, alertname: GyroscanSlow}
+      - {eval_time: 25m, alertname: GyroscanRejectRate}
+      - {eval_time: 25m, alertname: GyroscanUninspectable}
+      - {eval_time: 25m, alertname: GyroscanRedisDown}
+      - {eval_time: 25m, alertname: GyroscanModelRefused}
+
+  - name: a replica that is down
+    interval: 1m
+    input_series:
+      - {series: 'up{job="gyroscan"}', values: 1x10 0x20}
+    alert_rule_test:
+      - eval_time: 25m
+        alertname: GyroscanNotReady
+        exp_alerts:
+          - exp_labels: {severity: critical, job: gyroscan}
+            exp_annotations:
+              summary: A replica is down, or its model is failing.
+
+  - name: a replica whose model fails
+    interval: 1m
+    input_series:
+      - {series: 'up{job="gyroscan"}', values: 1x30}
+      - {series: 'gyroscan_ready', values: 1x10 0x20}
+    alert_rule_test:
+      - eval_time: 25m
+        alertname: GyroscanNotReady
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: A replica is down, or its model is failing.
+
+  - name: no replica at all
+    interval: 1m
+    input_series: []
+    alert_rule_test:
+      - eval_time: 25m
+        alertname: GyroscanNotReady
+        exp_alerts:
+          - exp_labels: {severity: critical, job: gyroscan}
+            exp_annotations:
+              summary: A replica is down, or its model is failing.
+
+  - name: overload
+    interval: 1m
+    input_series:
+      - {series: 'gyroscan_requests_total{route="/score", status="200"}', values: 0+100x30}
+      - {series: 'gyroscan_requests_total{route="/score", status="503"}', values: 0+5x30}
+    alert_rule_test:
+      - eval_time: 25m
+        alertname: GyroscanErrors
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: Over 1% of frames get no verdict. gyroscan_errors_total has the causes.
+
+  - name: slow replies
+    interval: 1m
+    input_series:
+      - {series: 'gyroscan_request_seconds_bucket{route="/score", le="0.25"}', values: 0+90x30}
+      - {series: 'gyroscan_request_seconds_bucket{route="/score", le="1.0"}', values: 0+100x30}
+      - {series: 'gyroscan_request_seconds_bucket{route="/score", le="+Inf"}', values: 0+100x30}
+    alert_rule_test:
+      - eval_time: 25m
+        alertname: GyroscanSlow
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: The 99th percentile of /score is above 250 ms.
+
+  - name: many rejects and blind frames
+    interval: 1m
+    input_series:
+      - {series: 'gyroscan_verdicts_total{model="cap", verdict="pass"}', values: 0+70x30}
+      - {series: 'gyroscan_verdicts_total{model="cap", verdict="reject"}', values: 0+20x30}
+      - {series: 'gyroscan_verdicts_total{model="cap", verdict="uninspectable"}', values: 0+10x30}
+    alert_rule_test:
+      - eval_time: 25m
+        alertname: GyroscanRejectRate
+        exp_alerts:
+          - exp_labels: {severity: warning, model: cap}
+            exp_annotations:
+              summary: cap rejects over 10% of parts.
+      - eval_time: 25m
+        alertname: GyroscanUninspectable
+        exp_alerts:
+          - exp_labels: {severity: critical, model: cap}
+            exp_annotations:
+              summary: cap cannot judge over 5% of frames. Check the light and the camera.
+
+  - name: Redis down and a refused version
+    interval: 1m
+    input_series:
+      - {series: 'gyroscan_cache_up', values: 1x10 0x20}
+      - {series: 'gyroscan_model_refused{model="cap"}', values: 0x10 1x20}
+    alert_rule_test:
+      - eval_time: 25m
+        alertname: GyroscanRedisDown
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: Redis does not answer. Inspection goes on without the cache.
+      - eval_time: 25m
+        alertname: GyroscanModelRefused
+        exp_alerts:
+          - exp_labels: {severity: warning, model: cap}
+            exp_annotations:
+              summary: The active version of cap does not load, and an older one is serving.
