@@ -1,0 +1,123 @@
+"""Accuracy of the presets and of anomalib's models: python -m loadtests.accuracy DATA_DIR [RUN...]
+
+A run is a peer's name, or a preset with changes such as balanced/images=8, balanced/curvature=0
+or balanced/smallest_defect=10. A peer that is already in results/accuracy.json is not run again.
+"""
+
+import argparse
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import cv2
+import numpy as np
+import torch
+
+from loadtests.records import WORK, read, record, run_peer
+from models.calibration import raw_scores
+from models.datasets import Labelled, image_files, labelled_set
+from models.errors import or_raise
+from models.evaluation import Outcome, evaluate, image_auroc
+from models.fitting.fit import fit
+from models.images import Photo
+from models.inspection import Inspector
+from models.model import Rules
+from models.presets import PRESETS
+from models.trunks import Trunk
+
+COMPARED = ["pcb_tiles", "road_cracks", "magnetic_tile", "mvtec_bottle", "juice_bottle"]
+SETS = [*COMPARED, "pcb_boards"]
+PEERS = ["PatchCore", "PaDiM", "AnomalyDINO"]
+VARIANTS = ["images=8", "images=32", "curvature=0", "curvature=1"]
+RUNS = [*PEERS, *PRESETS, *(f"balanced/{variant}" for variant in VARIANTS)]
+
+
+@contextmanager
+def trunk_remembering() -> Iterator[None]:
+    """Runs on one set show the frozen trunk the same pixels many times over."""
+    memory: dict[Any, torch.Tensor] = {}
+    forward = Trunk.forward
+
+    def remembering(trunk: Trunk, pixels: torch.Tensor) -> torch.Tensor:
+        key = trunk.config, pixels.shape, hashlib.sha256(pixels.cpu().numpy()).digest()
+        if key not in memory:
+            memory[key] = forward(trunk, pixels)
+        return memory[key]
+
+    with patch.object(Trunk, "forward", remembering):
+        yield
+
+
+def peer(name: str, root: Path, items: list[Labelled]) -> dict[str, Any]:
+    file = WORK / "peers" / f"{name}-{root.name}.npz"
+    if not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        run_peer("anomalib_maps.py", name, root, file)
+    saved = dict(np.load(file))
+    rows = {root / path: row for row, path in enumerate(saved["files"])}
+    # Our histograms are finest near 1.
+    maps = (saved["maps"] - saved["maps"].mean()) / saved["maps"].std()
+
+    def outcome(item: Labelled) -> Outcome:
+        photo, row = Photo(item.file.read_bytes()), rows[item.file]
+        heat = cv2.resize(maps[row], (photo.width, photo.height))
+        return Outcome(saved["scores"][row], True, heat, np.zeros_like(heat))
+
+    metrics = evaluate(items, map(outcome, items))
+    # Without defects to validate on, the peers have no threshold.
+    return {key: metrics[key] for key in ("image_auroc", "pixel_auroc", "pixel_ap", "aupro")}
+
+
+def ours(run: str, root: Path, items: list[Labelled]) -> dict[str, Any]:
+    name, *changes = run.split("/")
+    options = {key: float(value) for key, value in (change.split("=") for change in changes)}
+    preset, files = PRESETS[name], image_files(root / "train" / "good")
+    preset = preset.adapted(options.get("smallest_defect"), options.get("curvature", -1))
+    if "images" in options:
+        order = np.random.default_rng(0).permutation(len(files))
+        files = [files[index] for index in order[: int(options["images"])]]
+    fitted = fit(files, preset, Rules())
+    inspector = Inspector(fitted.model)
+    results = [or_raise(result) for result in inspector.inspect_files([i.file for i in items])]
+    bad = np.array([item.defective for item in items])
+    blind = np.array([result.verdict == "uninspectable" for result in results])
+
+    heads = [inspector.spec.fusion.standardise(raw_scores(r.reading.arrays)) for r in results]
+    (WORK / "scores").mkdir(parents=True, exist_ok=True)
+    columns = {head: [row[head] for row in heads] for head in heads[0]}
+    np.savez(WORK / "scores" / f"{run.replace('/', ',')}-{root.name}.npz", bad=bad, **columns)
+    return {
+        **evaluate(items, map(Outcome.of, results)),
+        **{
+            f"{m}_auroc": image_auroc((r.scores[m] for r in results), bad)
+            for m in ("sp_vae", "svdd")
+        },
+        "good": int((~bad).sum()),
+        "uninspectable_good": int(blind[~bad].sum()),
+        "uninspectable_bad": int(blind[bad].sum()),
+        "left_out": len(fitted.suspects),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("runs", nargs="*", default=RUNS)
+    parser.add_argument("--sets", nargs="+", default=SETS)
+    arguments = parser.parse_args()
+    for name in arguments.sets:
+        root = arguments.data / name
+        items = labelled_set(root)
+        with trunk_remembering():
+            for run in arguments.runs:
+                if run not in PEERS:
+                    record("accuracy", [run, name], ours(run, root, items))
+                elif name not in read("accuracy").get(run, {}):
+                    record("accuracy", [run, name], peer(run, root, items))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""Where benchmarks keep their results, and the environment of the peers."""
+
+import json
+import platform
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).parent
+WORK = HERE.parent / ".work"
+
+
+def read(name: str) -> dict[str, Any]:
+    file = HERE / "results" / f"{name}.json"
+    return json.loads(file.read_text()) if file.exists() else {}
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _rounded(item) for key, item in value.items()}
+    return float(f"{value:.4g}") if isinstance(value, float) else value
+
+
+def record(name: str, keys: list[str], value: Any) -> None:
+    """Sets one entry of results/NAME.json, and prints it."""
+    results = node = read(name)
+    for key in keys[:-1]:
+        node = node.setdefault(key, {})
+    node[keys[-1]] = _rounded(value)
+    (HERE / "results" / f"{name}.json").write_text(json.dumps(results, indent=1) + "\n")
+    print(*keys, json.dumps(node[keys[-1]]), sep=" | ", flush=True)
+
+
+def processor() -> str:
+    import torch
+
+    capability = torch.backends.cpu.get_cpu_capability()
+    return f"{platform.machine()}, {capability}, {torch.get_num_threads()} cores"
+
+
+def run_peer(script: str, *arguments: str | Path) -> str:
+    """Runs a script of peers/ beside anomalib, which is installed apart on first use."""
+    home = WORK / "peers-venv"
+    if not (home / "ready").exists():
+        subprocess.run([sys.executable, "-m", "venv", home], check=True)
+        install = [home / "bin/pip", "install", "-r", HERE / "peers/requirements.txt"]
+        subprocess.run(install, check=True, stdout=sys.stderr)
+        subprocess.run([home / "bin/opt_in_out", "--opt_out"], check=True, stdout=sys.stderr)
+        (home / "ready").touch()
+    command = [home / "bin/python", "-W", "ignore", HERE / "peers" / script, *arguments]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout

@@ -1,0 +1,197 @@
+"""Speed on the CPU, beside the peers: python -m loadtests.speed DATA_DIR [SECTION...]
+
+Everything goes through the command line or HTTP, with models of mvtec_bottle. Run it on a quiet
+machine: the client shares the cores with the service.
+"""
+
+import argparse
+import io
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from itertools import cycle, islice, repeat
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.flop_counter import FlopCounterMode
+
+from loadtests.load import Client, at_rate, back_to_back, summary, unseen
+from loadtests.records import WORK, processor, record, run_peer
+from loadtests.rig import RedisServer, memory_mib, metric
+from models import dense
+from models.presets import PRESETS
+from models.runner import inputs
+from service.launch import Served, served
+from service.store import Store
+
+HOME = WORK / "bentoml"
+SIZES = {"128 px": (128, 128), "600 px": (600, 600), "5 MP": (2240, 2240), "20 MP": (4480, 4480)}
+ROUTES = ["/score", "/mask", "/embed"]
+
+
+def command(*arguments: str | Path) -> dict[str, float]:
+    """Runs gyroscan, and returns its time and peak memory."""
+    start, line = time.perf_counter(), [sys.executable, "-m", "service.cli", *map(str, arguments)]
+    environment = os.environ | {"BENTOML_HOME": str(HOME)}
+    process = subprocess.Popen(line, env=environment, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"{line} failed")
+    return {"seconds": time.perf_counter() - start, "peak_mib": usage.ru_maxrss / 1024}
+
+
+class Bench:
+    def __init__(self, data: Path) -> None:
+        self.root = data / "mvtec_bottle"
+        self.files = sorted(self.root.glob("test/*/*.jpg"))
+        self.images = [file.read_bytes() for file in self.files]
+        self.store = Store(HOME / "models")
+
+    def fit(self, preset: str) -> None:
+        cost = command("fit", self.root / "train" / "good", "--name", preset, "--preset", preset)
+        record("speed", ["commands", f"fit, {preset}, 209 images"], cost)
+        self.store.activate(self.store.find(f"{preset}:latest"))
+
+    def serving(self, preset: str, **env: str) -> AbstractContextManager[Served]:
+        if preset not in self.store.names():
+            self.fit(preset)
+        return served([preset], WORK / f"{preset}.log", {"BENTOML_HOME": str(HOME), **env})
+
+    def lone(
+        self, service: Served, frames: Iterator[bytes], route: str = "/score", seconds: float = 3
+    ) -> dict[str, Any]:
+        client = Client(service.port, route)
+        back_to_back(client, islice(frames, 2), 1, seconds)
+        return summary(back_to_back(client, frames, 1, seconds))
+
+    def floor_ms(self, preset: str) -> float:
+        """The pass's matrix products alone, at the best rate that this CPU reaches in each type."""
+        model = self.store.find(preset).load()
+        detector, counter = model.detector(), FlopCounterMode(display=False)
+        with counter, torch.inference_mode():
+            detector(*inputs([model.spec.tiling.plan(600, 600).blank_tile()]))
+        trunk = sum(counter.get_flop_counts()["Detector.trunk"].values())
+        narrow = torch.bfloat16 if dense.has_fast_bfloat16() else torch.float32
+        work = [(trunk, narrow), (counter.get_total_flops() - trunk, torch.float32)]
+        return 1000 * sum(flops / matrix_rate(dtype) for flops, dtype in work)
+
+    def latency(self) -> None:
+        for preset in PRESETS:
+            with self.serving(preset) as service:
+                result = self.lone(service, unseen(self.images), seconds=6)
+                stages = sum(
+                    mean_ms(service, "stage", stage=stage) for stage in ("decode", "model")
+                )
+                result["decode_and_model_ms"] = stages
+                result["added_ms"] = result.pop("mean_ms") - stages
+                result["hit_p50_ms"] = self.lone(service, cycle(self.images), seconds=4)["p50_ms"]
+            record("speed", ["latency", preset], result | {"floor_ms": self.floor_ms(preset)})
+        record("speed", ["peers"], json.loads(run_peer("anomalib_speed.py", "cpu")))
+        record("speed", ["machine"], processor())
+
+    def load(self) -> None:
+        start = time.perf_counter()
+        with self.serving("balanced") as service:
+            ready = time.perf_counter() - start
+            client, frames = Client(service.port), unseen(self.images)
+            for clients in (1, 4, 16, 64):
+                result = summary(back_to_back(client, frames, clients, 4))
+                record("speed", ["load", f"{clients} back to back"], result)
+            after = summary(back_to_back(client, islice(frames, 10), 1, 4))
+            record("speed", ["load", "1, the ten after that burst"], after)
+            for rate in (10, 30):
+                record(
+                    "speed", ["load", f"{rate} a second"], summary(at_rate(client, frames, rate, 6))
+                )
+            cost = {"seconds": ready, "peak_mib": memory_mib(service)}
+            record("speed", ["commands", "serve, until ready; memory after load"], cost)
+        with (
+            RedisServer(WORK) as redis,
+            self.serving("balanced", GYROSCAN_REDIS_URL=redis.url) as service,
+        ):
+            record("speed", ["load", "1, Redis misses"], self.lone(service, unseen(self.images)))
+            record("speed", ["load", "1, Redis hits"], self.lone(service, cycle(self.images[:20])))
+
+    def sizes(self) -> None:
+        with self.serving("balanced") as service:
+            for label, size in SIZES.items():
+                for kind in ("JPEG", "PNG", "BMP"):
+                    image, row = photograph(self.files[0], size, kind), {}
+                    for route in ROUTES:
+                        for case, frames in (("miss", unseen([image])), ("hit", repeat(image))):
+                            result = self.lone(service, frames, route, 0.4)
+                            assert set(result["statuses"]) == {"200"}, result
+                            row[f"{route} {case}"] = result["p50_ms"]
+                    record("speed", ["sizes", f"{label} {kind}"], row)
+
+    def commands(self) -> None:
+        self.fit("balanced")
+        record("speed", ["commands", "score, 1 image"], command("score", "balanced", self.files[0]))
+        record(
+            "speed",
+            ["commands", "score, 292 images"],
+            command("score", "balanced", self.root / "train", self.root / "test"),
+        )
+        record("speed", ["commands", "--help"], command("--help"))
+
+    def growth(self) -> None:
+        originals = [Image.open(file) for file in sorted(self.root.glob("train/good/*"))]
+        for count in (300, 3000):
+            with TemporaryDirectory() as folder:
+                for index, image in zip(range(count), cycle(originals), strict=False):
+                    image.rotate(index * 137.5, fillcolor="white").save(
+                        Path(folder, f"{index}.jpg")
+                    )
+                cost = command("fit", folder, "--name", "growth")
+            record("speed", ["commands", f"fit, balanced, {count:,} images"], cost)
+
+
+def matrix_rate(dtype: torch.dtype) -> float:
+    layer = torch.nn.Sequential(torch.nn.Linear(1024, 1024)).to(dtype).requires_grad_(False)
+    dense.pack(layer)
+    x, best = torch.randn(2048, 1024).to(dtype), np.inf
+    for _ in range(30):
+        start = time.perf_counter()
+        layer(x)
+        best = min(best, time.perf_counter() - start)
+    return 2 * 2048 * 1024**2 / best
+
+
+def mean_ms(service: Served, histogram: str, **labels: str) -> float:
+    total, count = (
+        metric(service, f"gyroscan_{histogram}_seconds_{part}", **labels)
+        for part in ("sum", "count")
+    )
+    return 1000 * total / count
+
+
+def photograph(file: Path, size: tuple[int, int], kind: str) -> bytes:
+    """The picture at another size, with a sensor's noise so that it compresses like a real one."""
+    pixels = np.asarray(Image.open(file).resize(size))
+    noise = np.random.default_rng(0).integers(0, 4, pixels.shape, np.uint8)
+    saved = io.BytesIO()
+    Image.fromarray(pixels.clip(0, 251) + noise).save(saved, kind, quality=92, compress_level=1)
+    return saved.getvalue()
+
+
+def main() -> None:
+    sections = ["commands", "latency", "load", "sizes", "growth"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("sections", nargs="*", default=sections, help=", ".join(sections))
+    options = parser.parse_args()
+    WORK.mkdir(exist_ok=True)
+    for section in options.sections:
+        getattr(Bench(options.data), section)()
+
+
+if __name__ == "__main__":
+    main()
