@@ -241,7 +241,7 @@ class Drills(Bench):
         self.report("worker killed", reply.is_success, seconds_until_ready=seconds)
 
     def soak(self) -> None:
-        """A tenth of the frames are new; one in a hundred is cut short; every route takes its turn."""
+        """A tenth of the frames are new; one in a hundred is cut short; the routes take turns."""
         small = [photograph(file, (128, 128), "JPEG") for file in self.files]
         mix = [*small, *small[:17], small[0][:500]]
         with (

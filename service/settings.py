@@ -16,7 +16,7 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="GYROSCAN_", env_ignore_empty=True)
 
     models: str = ""
-    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     workers: PositiveInt | None = None
     max_batch: PositiveInt | None = None
 
@@ -27,7 +27,7 @@ class Settings(BaseSettings):
     redis_url: RedisUrl | None = None
     redis_timeout_ms: PositiveInt = 100
     cache_seconds: PositiveInt = 3600
-    cache_mib: int = Field(128, ge=0)
+    cache_mib: int = Field(default=128, ge=0)
 
     deadline_ms: PositiveInt = 30_000
     upload_seconds: PositiveInt = 30

@@ -33,7 +33,7 @@ def with_defects(pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         (_scratch if kind == "scratch" else _spot)(mask, rng.random(2) * size[::-1], rng)
         cover = cv2.GaussianBlur(mask, (0, 0), rng.uniform(0.1, 1))[..., None] / np.float32(255)
         if kind == "misplaced":
-            fill = np.roll(np.flip(good, rng.integers(2)), rng.integers(0, size), (0, 1))
+            fill = np.roll(np.flip(good, int(rng.integers(2))), rng.integers(0, size), (0, 1))
         else:
             colours = np.array([[0, 0, 0], [255, 255, 255], rng.uniform(0, 255, 3)], np.float32)
             fill = good + rng.uniform(0.3, 1) * (rng.choice(colours, p=[0.55, 0.3, 0.15]) - good)

@@ -122,7 +122,7 @@ def _refined(centres: Tensor, x: Tensor) -> Tensor:
 
 
 def _descend(
-    parameters: Iterable[nn.Parameter],
+    parameters: Iterable[Tensor],
     loss: Callable[[], Tensor],
     steps: int,
     rate: float,

@@ -1,0 +1,169 @@
+"""Writes results/ into the marked tables and the plot of docs/: python -m loadtests.publish"""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+
+from loadtests.accuracy import COMPARED, PEERS, SETS
+from loadtests.records import HERE, read
+from models.presets import PRESETS
+
+DOCS = HERE.parent / "docs"
+ACCURACY, SPEED = read("accuracy"), read("speed")
+# PatchCore's accuracy was measured with the small bank.
+RIVALS = {"fast": "PaDiM", "balanced": "PatchCore 1%", "accurate": "PatchCore"}
+
+
+def cell(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{count:,} × {status}" for status, count in value.items())
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        return f"{value:,.{0 if abs(value) >= 100 else 1 if abs(value) >= 2 else 2}f}"
+    return str(value)
+
+
+def table(head: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    lines = [head, ["---"] * len(head), *([cell(value) for value in row] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def percent(run: str, metric: str, sets: Sequence[str] = COMPARED) -> list[float]:
+    return [100 * ACCURACY[run][name][metric] for name in sets]
+
+
+def error(run: str, metric: str = "image_auroc") -> float:
+    return float(100 - np.mean(percent(run, metric)))
+
+
+def pooled_false_rejects(run: str) -> float:
+    weights = [ACCURACY[run][name]["good"] for name in COMPARED]
+    return float(np.average(percent(run, "false_reject_rate"), weights=weights))
+
+
+def auroc() -> str:
+    rows = (
+        [
+            run,
+            *(f"{value:.1f}" for value in percent(run, "image_auroc", SETS)),
+            f"**{error(run):.2f}**",
+        ]
+        for run in (*PEERS, *PRESETS)
+    )
+    return table(["Image AUROC, %", *SETS, "Mean error of the first five"], rows)
+
+
+def pixels() -> str:
+    rows = (
+        [
+            run,
+            *percent(run, "pixel_ap", SETS),
+            *(float(np.mean(percent(run, m))) for m in ("pixel_ap", "aupro")),
+        ]
+        for run in (*PEERS, *PRESETS)
+    )
+    return table(["Pixel AP, %", *SETS, "Mean of the first five", "Their mean AUPRO"], rows)
+
+
+def verdicts() -> str:
+    runs = {name: name for name in PRESETS}
+    runs |= {f"balanced, {n} images": f"balanced/images={n}" for n in (32, 8)}
+    rows = (
+        [
+            label,
+            f"{error(run):.2f}",
+            pooled_false_rejects(run),
+            float(np.mean(percent(run, "recall"))),
+        ]
+        for label, run in runs.items()
+    )
+    return table(["%", "Mean error", "Good parts not passed, pooled", "Mean recall"], rows)
+
+
+def curvature() -> str:
+    runs = {"-1 (default)": "balanced", "0": "balanced/curvature=0", "+1": "balanced/curvature=1"}
+    metrics = ("sp_vae_auroc", "svdd_auroc", "image_auroc")
+    rows = ([k, *(f"{error(run, metric):.2f}" for metric in metrics)] for k, run in runs.items())
+    return table(["Mean error, %, at curvature", "SP-VAE alone", "SVDDs alone", "Fused"], rows)
+
+
+def latency() -> str:
+    keys = ("p50_ms", "p99_ms", "decode_and_model_ms", "added_ms", "floor_ms", "hit_p50_ms")
+    rows = (
+        [name, *(row[key] for key in keys), rival, theirs, f"{theirs / row['p50_ms']:.2f} ×"]
+        for name, rival in RIVALS.items()
+        for row, theirs in [(SPEED["latency"][name], SPEED["peers"][rival]["latency_ms"])]
+    )
+    head = ["ms", "p50", "p99", "Decode and model", "Service adds", "Floor", "Cache hit"]
+    return table([*head, "Peer", "Its forward pass", "Our speed"], rows)
+
+
+def listing(section: str, first: str, columns: dict[str, str]) -> Callable[[], str]:
+    return lambda: table(
+        [first, *columns.values()],
+        ([label, *(row[key] for key in columns)] for label, row in SPEED[section].items()),
+    )
+
+
+def drills() -> str:
+    def seen(row: dict[str, Any]) -> str:
+        return "; ".join(f"{k.replace('_', ' ')}: {cell(v)}" for k, v in row.items() if k != "held")
+
+    rows = ([name, row["held"], seen(row)] for name, row in read("drills").items())
+    return table(["Drill", "Held", "Seen"], rows)
+
+
+def plot() -> None:
+    points = {name: (SPEED["latency"][name]["p50_ms"], error(name)) for name in PRESETS}
+    for name in PEERS:
+        timed = "PatchCore 1%" if name == "PatchCore" else name
+        points[timed] = SPEED["peers"][timed]["latency_ms"], error(name)
+    figure, axes = plt.subplots(figsize=(6.4, 3.8), layout="constrained")
+    for name, point in points.items():
+        axes.plot(
+            *point, "o" if name in PRESETS else "s", color="C0" if name in PRESETS else "grey"
+        )
+        axes.annotate(name, point, (6, 5), textcoords="offset points")
+    axes.set(xscale="log", xlim=(5, 250), ylabel="Mean error, 1 - image AUROC (%)")
+    axes.set_xticks([5, 10, 20, 50, 100, 200], "5 10 20 50 100 200".split())
+    axes.set_xlabel("ms a frame: gyroscan's whole request, anomalib's forward pass")
+    axes.margins(y=0.12)
+    axes.set_ylim(bottom=0)
+    axes.grid(alpha=0.3)
+    figure.savefig(DOCS / "accuracy-latency.png", dpi=110)
+
+
+TABLES: dict[str, Callable[[], str]] = {
+    **{make.__name__: make for make in (auroc, pixels, verdicts, curvature, latency, drills)},
+    "load": listing(
+        "load",
+        "Clients or rate",
+        {"p50_ms": "p50, ms", "p99_ms": "p99, ms", "per_second": "Frames a second"},
+    ),
+    "sizes": listing(
+        "sizes",
+        "p50, ms",
+        {f"{r} {c}": f"`{r}` {c}" for r in ("/score", "/mask", "/embed") for c in ("miss", "hit")},
+    ),
+    "commands": listing(
+        "commands", "Command", {"seconds": "Seconds", "peak_mib": "Peak memory, MiB"}
+    ),
+    "peers": listing(
+        "peers", "anomalib in OpenVINO", {"latency_ms": "ms", "precision": "Precision"}
+    ),
+}
+
+
+def main() -> None:
+    marked = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+    for page in DOCS.glob("*.md"):
+        page.write_text(marked.sub(lambda m: f"{m[1]}{TABLES[m[2]]()}\n{m[3]}", page.read_text()))
+    plot()
+
+
+if __name__ == "__main__":
+    main()
