@@ -17,15 +17,15 @@ import numpy as np
 import torch
 
 from loadtests.records import WORK, read, record, run_peer
-from models.calibration import raw_scores
 from models.datasets import Labelled, image_files, labelled_set
 from models.errors import or_raise
 from models.evaluation import Outcome, evaluate, image_auroc
 from models.fitting.fit import fit
+from models.fusion import raw_scores
 from models.images import Photo
 from models.inspection import Inspector
-from models.model import Rules
 from models.presets import PRESETS
+from models.rules import Rules
 from models.trunks import Trunk
 
 COMPARED = ["pcb_tiles", "road_cracks", "magnetic_tile", "mvtec_bottle", "juice_bottle"]

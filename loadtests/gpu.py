@@ -19,8 +19,8 @@ from loadtests.records import record, run_peer
 from models.fitting.fit import fit
 from models.images import Photo
 from models.inspection import Inspector
-from models.model import Rules
 from models.presets import PRESETS
+from models.rules import Rules
 from models.synthetic import flange
 
 

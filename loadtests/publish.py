@@ -9,12 +9,14 @@ import numpy as np
 
 from loadtests.accuracy import COMPARED, PEERS, SETS
 from loadtests.records import HERE, read
+from models.drift import CAUSES
 from models.presets import PRESETS
 
 DOCS = HERE.parent / "docs"
 ACCURACY, SPEED = read("accuracy"), read("speed")
 # PatchCore's accuracy was measured with the small bank.
 RIVALS = {"fast": "PaDiM", "balanced": "PatchCore 1%", "accurate": "PatchCore"}
+COST = {"seconds": "Seconds", "peak_mib": "Peak memory, MiB"}
 
 
 def cell(value: Any) -> str:
@@ -102,10 +104,12 @@ def latency() -> str:
     return table([*head, "Peer", "Its forward pass", "Our speed"], rows)
 
 
-def listing(section: str, first: str, columns: dict[str, str]) -> Callable[[], str]:
+def listing(
+    section: str, first: str, columns: dict[str, str], file: str = "speed"
+) -> Callable[[], str]:
     return lambda: table(
         [first, *columns.values()],
-        ([label, *(row[key] for key in columns)] for label, row in SPEED[section].items()),
+        ([label, *(row[key] for key in columns)] for label, row in read(file)[section].items()),
     )
 
 
@@ -115,6 +119,45 @@ def drills() -> str:
 
     rows = ([name, row["held"], seen(row)] for name, row in read("drills").items())
     return table(["Drill", "Held", "Seen"], rows)
+
+
+def paper_tables() -> str:
+    def shown(row: dict[str, Any], *keys: str) -> str:
+        return " / ".join(f"{row[key]:.3f}" for key in keys if key in row)
+
+    rows = (
+        [
+            name,
+            label,
+            *(shown(row, key) for key in ("precision", "recall", "f1")),
+            shown(row, "iou", "iou_reconstruction", "iou_gradient"),
+        ]
+        for name, found in read("papers")["tables"].items()
+        for label, row in found.items()
+    )
+    return table(["Set", "Model", "Precision", "Recall", "F1", "IoU"], rows)
+
+
+def nmi() -> str:
+    rows = (
+        [method, *(f"{value:.3f}" for value in row.values())]
+        for method, row in read("papers")["nmi"].items()
+    )
+    return table(["NMI", "tissue_mosaics", "glands"], rows)
+
+
+def teaching() -> str:
+    def change(row: dict[str, Any], key: str) -> str:
+        return " → ".join(f"{100 * row[when][key]:.1f}" for when in ("before", "after"))
+
+    rows = (
+        [label, row["good_lessons"], row["refused"], *(change(row, key) for key in row["after"])]
+        for label, row in read("station")["teaching"].items()
+    )
+    return table(
+        ["Lessons", "Of them good", "Refused", "Image AUROC, %", "Recall, %", "False rejects, %"],
+        rows,
+    )
 
 
 def plot() -> None:
@@ -129,7 +172,7 @@ def plot() -> None:
         )
         axes.annotate(name, point, (6, 5), textcoords="offset points")
     axes.set(xscale="log", xlim=(5, 250), ylabel="Mean error, 1 - image AUROC (%)")
-    axes.set_xticks([5, 10, 20, 50, 100, 200], "5 10 20 50 100 200".split())
+    axes.set_xticks([5, 10, 20, 50, 100, 200], ["5", "10", "20", "50", "100", "200"])
     axes.set_xlabel("ms a frame: gyroscan's whole request, anomalib's forward pass")
     axes.margins(y=0.12)
     axes.set_ylim(bottom=0)
@@ -138,7 +181,20 @@ def plot() -> None:
 
 
 TABLES: dict[str, Callable[[], str]] = {
-    **{make.__name__: make for make in (auroc, pixels, verdicts, curvature, latency, drills)},
+    **{
+        make.__name__: make
+        for make in (
+            auroc,
+            pixels,
+            verdicts,
+            curvature,
+            latency,
+            drills,
+            paper_tables,
+            nmi,
+            teaching,
+        )
+    },
     "load": listing(
         "load",
         "Clients or rate",
@@ -149,8 +205,14 @@ TABLES: dict[str, Callable[[], str]] = {
         "p50, ms",
         {f"{r} {c}": f"`{r}` {c}" for r in ("/score", "/mask", "/embed") for c in ("miss", "hit")},
     ),
-    "commands": listing(
-        "commands", "Command", {"seconds": "Seconds", "peak_mib": "Peak memory, MiB"}
+    "commands": listing("commands", "Command", COST),
+    "paper_commands": listing("commands", "Command", COST, "papers"),
+    "station_commands": listing("commands", "Command", COST, "station"),
+    "drift": listing(
+        "drift",
+        "Set",
+        {"calm": "Alarms in 5,000 undisturbed frames", **{c: c.title() for c in CAUSES}},
+        "station",
     ),
     "peers": listing(
         "peers", "anomalib in OpenVINO", {"latency_ms": "ms", "precision": "Precision"}

@@ -3,11 +3,12 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 from models.errors import BadModel
 
 FORMAT = 1
+SEGMENTER: Final = "segmenter"  # The `kind` in its spec; an inspection model has none.
 MANIFEST = "model.json"
 WEIGHTS, EVIDENCE = "weights.safetensors", "evidence.safetensors"
 

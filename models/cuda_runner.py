@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from models.detector import Detector, Tensors
 from models.errors import GyroscanError
+from models.network import Detector, Tensors
 from models.runner import Runner, Shape, TileOutput, inputs
 from models.tiling import Tile
-from models.trunks import PATCH
 
 BUCKETS = (1, 2, 4, 8, 16, 32, 64)
 
@@ -81,15 +80,12 @@ class CudaRunner(Runner):
         torch.cuda.synchronize(device)
 
     def _prepare(self, exact: bool) -> None:
-        self.detector.trunk.compute_in(torch.float32 if exact else torch.float16)
+        self.detector.compute_in(torch.float32 if exact else torch.float16)
 
     @torch.inference_mode()
     def warm_up(self, tile: Tile) -> None:
         """Captures graphs for tiles like this one. Other shapes run without a graph."""
-        rows, columns = (side // PATCH for side in tile.pixels.shape[:2])
-        # The graphs read these tensors, so they must outlive the trunk's cache of them.
-        for step in (1, 2) if self.detector.heads.detail else (1,):
-            self._captured.append(self.detector.trunk.positions(rows // step, columns // step))
+        self._captured += self.detector.constants(*tile.pixels.shape[:2])
         torch.cuda.synchronize(self.device)
         for lane in self._all:
             with torch.cuda.device(self.device), torch.cuda.stream(lane.stream):
@@ -112,13 +108,16 @@ class CudaRunner(Runner):
         return [{name: t.cpu() for name, t in part.items()} for part in super()._execute(tiles)]
 
 
-def runner_for(detector: Detector, device: str = "auto", exact: bool = False) -> Runner:
-    """`device` is cpu, cuda, cuda:N, or auto for the first GPU if there is one."""
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cpu":
-        return Runner(detector, exact)
-    index = int(device.partition(":")[2] or 0)
+def device_for(name: str) -> torch.device:
+    """`name` is cpu, cuda, cuda:N, or auto for the first GPU if there is one."""
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(name.partition(":")[2] or 0)
     if index >= torch.cuda.device_count():
         raise GyroscanError(f"there is no GPU {index}: torch sees {torch.cuda.device_count()}")
-    return CudaRunner(detector, torch.device("cuda", index), exact)
+    return torch.device("cuda", index)
+
+
+def runner_for(detector: Detector, device: str = "auto", exact: bool = False) -> Runner:
+    chosen = device_for(device)
+    return Runner(detector, exact) if chosen.type == "cpu" else CudaRunner(detector, chosen, exact)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from models.errors import BadFolder, GyroscanError, UnreadableImage
+from models.errors import BadFolder, UnreadableImage, naming
 from models.images import SUFFIXES
 
 _CLUTTER = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
@@ -42,12 +42,12 @@ def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
 @contextmanager
 def opened(file: Path) -> Iterator[bytes]:
     """Yields the file's bytes, and puts its name in any error about them."""
-    try:
-        yield file.read_bytes()
-    except OSError as error:
-        raise UnreadableImage(f"{file}: {error.strerror}") from None
-    except GyroscanError as error:
-        raise type(error)(f"{file}: {error}") from None
+    with naming(file):
+        try:
+            data = file.read_bytes()
+        except OSError as error:
+            raise UnreadableImage(error.strerror) from None
+        yield data
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,22 @@
-"""The whole network: a trunk, and on its patch features the SP-VAE and the SVDDs."""
+"""The default network: a trunk, and on its patch features the SP-VAE and the SVDDs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor, nn
 
+from models import dense
 from models.dense import LinearGELU
+from models.fusion import Recipe, Vote
+from models.geometry.layers import NearestCentre
+from models.network import GRID, Detector, Tensors, barycentre_sums, pool
 from models.sp_vae import SPVAE, SPVAEConfig
 from models.svdd import SVDD, GridSVDD, SVDDConfig
-from models.trunks import Trunk, halved
+from models.trunks import PATCH, Trunk, TrunkConfig, halved
 
-GRID = 8  # Bands along each side of a frame, over which features are averaged.
 # Tangent length of a typical good patch. Further out, the ball magnifies the noise of whichever
 # good patches lie nearest its edge, and accuracy falls.
 REACH = 0.05
-
-Tensors = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,14 @@ class HeadsConfig:
     directions: int = 128
     centres: int = 2000
     layouts: int = 256
-    detail: bool = False  # Tiles come at twice the resolution, which only that head uses.
+    positions: int = 1
+    detail_centres: int = 0  # With any, tiles come at twice the resolution, for that head alone.
+    excused: int = 0  # Cells of good lessons.
+    defects: int = 0
+
+    @property
+    def detail(self) -> bool:
+        return self.detail_centres > 0
 
 
 class Scale(nn.Module):
@@ -38,6 +47,26 @@ class Scale(nn.Module):
         return x * self.factor
 
 
+class Likeness(nn.Module):
+    """The cosine to the nearest example, among whitened features."""
+
+    def __init__(self, features: int, examples: int) -> None:
+        super().__init__()
+        self.whiten = nn.Linear(features, features, bias=False)
+        self.examples = nn.Linear(features, examples, bias=False)
+
+    @classmethod
+    def of(cls, whiten: Tensor, examples: Tensor, earlier: "Likeness | None") -> "Likeness":
+        rows = nn.functional.normalize(examples @ whiten.T)
+        rows = torch.cat([earlier.examples.weight, rows]) if earlier else rows
+        likeness = cls(len(whiten), len(rows))
+        likeness.load_state_dict({"whiten.weight": whiten, "examples.weight": rows})
+        return likeness
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.examples(nn.functional.normalize(self.whiten(x), dim=-1)).amax(-1)
+
+
 class Heads(nn.Module):
     """Everything that is fitted to a product. Each head gives one map:
 
@@ -47,6 +76,7 @@ class Heads(nn.Module):
     layout      each of 3 x 3 overlapping quarters against that quarter of the good frames
     positions   each of 8 x 8 positions against its mean
     detail      like flaw, on patches of half the size
+    taught      a patch's likeness to defects that were taught
     """
 
     def __init__(self, config: HeadsConfig, inputs: int) -> None:
@@ -59,48 +89,93 @@ class Heads(nn.Module):
             nn.Sequential(nn.GELU(), nn.Linear(hidden, width)),
         )
         self.novelty = SVDD(SVDDConfig((width,), config.centres, k), Scale(REACH / width**0.5))
-        trained = SVDDConfig((config.directions, config.directions), config.centres, k)
+        trained = SVDDConfig((config.directions,) * 2, config.centres + config.excused, k)
         self.flaw = SVDD(trained, nn.Linear(width, config.directions, bias=False))
         self.detail: SVDD | None = None
         if config.detail:
             self.project_detail = nn.Linear(inputs, width)
-            self.detail = SVDD(trained, nn.Linear(width, config.directions, bias=False))
+            self.detail = SVDD(
+                replace(trained, centres=config.detail_centres),
+                nn.Linear(width, config.directions, bias=False),
+            )
         self.layout = GridSVDD(3, GRID // 2, width, config.layouts, k)
-        self.positions = GridSVDD(GRID, 1, width, 1, k)
+        self.positions = GridSVDD(GRID, 1, width, config.positions, k)
+        self.excused = (
+            NearestCentre(self.novelty.space, width, config.excused) if config.excused else None
+        )
+        self.taught = Likeness(width, config.defects) if config.defects else None
 
 
-def pool(cells: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """[batch, rows, columns, d] to [batch, bands, bands, d], by the shares of `tiling.shares`."""
-    return columns[:, None] @ (rows @ cells.flatten(2)).unflatten(2, cells.shape[2:])
-
-
-class Detector(nn.Module):
+class FeatureDetector(Detector):
     def __init__(self, trunk: Trunk, heads: Heads) -> None:
         super().__init__()
         self.trunk, self.heads = trunk, heads
 
     def forward(self, pixels: Tensor, rows: Tensor, columns: Tensor) -> tuple[Tensors, Tensors]:
-        """For each tile, its maps, and its part of the sums that `summarise` takes."""
         heads = self.heads
         features = heads.project(self.trunk(halved(pixels) if heads.detail else pixels))
         error, latent = heads.sp_vae(features)
         flaw, point = heads.flaw(features)
-        maps = {"sp_vae": error.norm(dim=-1), "novelty": heads.novelty(features)[0], "flaw": flaw}
+        novelty, place = heads.novelty(features)
+        maps = {"sp_vae": error.norm(dim=-1), "novelty": novelty, "flaw": flaw}
+        if heads.excused:  # Near a good lesson, the SP-VAE's error shrinks as the novelty does.
+            maps["novelty"] = novelty.minimum(heads.excused(place))
+            maps["sp_vae"] *= maps["novelty"] / novelty
         if heads.detail:
-            maps["detail"] = heads.detail(heads.project_detail(self.trunk(pixels)))[0]
-        whole = rows.mean(1, keepdim=True), columns.mean(1, keepdim=True)
+            fine = heads.project_detail(self.trunk(pixels))
+            maps["detail"] = heads.detail(fine)[0]
+        if heads.taught:
+            maps["taught"] = heads.taught(features)
+        if self.with_features:
+            maps |= {"features": features} | ({"detail_features": fine} if heads.detail else {})
         return maps, {
             "grid": pool(features, rows, columns),
-            "sp_vae": pool(heads.sp_vae.space.moments(latent), *whole).flatten(1),
-            "svdd": pool(heads.flaw.space.moments(point), *whole).flatten(1),
+            "sp_vae": barycentre_sums(heads.sp_vae.space, latent, rows, columns),
+            "svdd": barycentre_sums(heads.flaw.space, point, rows, columns),
         }
 
     def summarise(self, sums: Tensors) -> Tensors:
-        """For each frame, its coarse maps and its embeddings."""
         heads = self.heads
         return {
+            **({"grid": sums["grid"]} if self.with_features else {}),
             "layout": heads.layout(sums["grid"]),
             "positions": heads.positions(sums["grid"]),
             "sp_vae_embedding": heads.sp_vae.space.from_moments(sums["sp_vae"]),
             "svdd_embedding": heads.flaw.space.from_moments(sums["svdd"]),
         }
+
+    def compute_in(self, dtype: torch.dtype) -> None:
+        self.trunk.compute_in(dtype)
+        if self.trunk.position.is_cpu:
+            dense.pack(self)
+
+    def constants(self, height: int, width: int) -> list[Tensor]:
+        steps = (PATCH, 2 * PATCH) if self.heads.detail else (PATCH,)
+        return [self.trunk.positions(height // step, width // step) for step in steps]
+
+
+@dataclass(frozen=True)
+class FeatureNetwork:
+    trunk: TrunkConfig
+    heads: HeadsConfig
+
+    @property
+    def curvature(self) -> float:
+        return self.heads.curvature
+
+    @property
+    def recipe(self) -> Recipe:
+        local = {"sp_vae": 0.15, "novelty": 0.45, "flaw": 0.4}
+        finest = "detail" if self.heads.detail else "flaw"
+        votes = [Vote(local), Vote({"layout": 0.85, "positions": 0.15}, 1), Vote({finest: 1}, 1)]
+        # Where a piece is missing, only the positions know the place.
+        heat = {"positions": 0.2} | {name: 0.8 * weight for name, weight in local.items()}
+        if self.heads.defects:
+            votes.append(Vote({"taught": 1}, 2))
+            heat = {name: 0.7 * share for name, share in heat.items()} | {"taught": 0.3}
+        if self.heads.detail:
+            heat = {name: 0.6 * share for name, share in heat.items()} | {"detail": 0.4}
+        return Recipe(tuple(votes), heat)
+
+    def detector(self) -> FeatureDetector:
+        return FeatureDetector(Trunk(self.trunk), Heads(self.heads, self.trunk.features))

@@ -1,5 +1,7 @@
 """Faults that a user can mend. Each has a stable code and a message that names the cause."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -35,6 +37,24 @@ class UnknownModel(GyroscanError):
 
 class Uninspectable(GyroscanError):
     code = "uninspectable"
+
+
+@contextmanager
+def naming(subject: object) -> Iterator[None]:
+    try:
+        yield
+    except GyroscanError as error:
+        raise type(error)(f"{subject}: {error}") from None
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise GyroscanError(
+            f"this needs {error.name}: in gyroscan's folder, run pip install -e '.[{extra}]'"
+        ) from None
 
 
 def or_raise(value: T | GyroscanError) -> T:

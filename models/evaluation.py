@@ -80,13 +80,10 @@ class _Pixels:
 
 def _truth(file: Path, shape: tuple[int, ...]) -> np.ndarray:
     with opened(file) as data:
-        photo = Photo(data)
-        mask = photo.samples() if photo.deep else np.asarray(photo.decode())
-    mask = np.atleast_3d(mask).max(2)
+        mask = Photo(data).as_mask()
     if mask.shape != shape:
         raise BadFolder(f"{file} is not the size of its image, {shape[1]} x {shape[0]} px")
-    # Masks are 0 and 1, 0 and 255, class numbers, or soft-edged.
-    return np.asarray(mask > (127 if mask.max() >= 255 else 0))
+    return mask
 
 
 def evaluate(items: Iterable[Labelled], outcomes: Iterable[Outcome]) -> Metrics:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+from PIL import Image
 from safetensors.numpy import load, save
 
 from models.datasets import opened
@@ -17,6 +18,7 @@ from models.runner import Arrays, Runner, TileOutput
 from models.tiling import Tile, Tiling
 
 STATISTICS = ("brightness", "contrast", "sharpness", "glare")
+THUMBNAIL = 32
 READ_AHEAD = 3
 
 
@@ -26,7 +28,7 @@ class Reading:
 
     width: int
     height: int
-    arrays: Arrays  # The detector's maps and embeddings, and "statistics".
+    arrays: Arrays  # The detector's maps and embeddings, "statistics" and "thumbnail".
 
     def to_bytes(self) -> bytes:
         return save({**self.arrays, "size": np.array([self.width, self.height])})
@@ -52,6 +54,8 @@ class Frame:
     def __init__(self, photo: Photo, tiling: Tiling, bit_depth: int | None) -> None:
         self.plan = tiling.plan(photo.width, photo.height)
         self.image = photo.decode(bit_depth, self.plan.shrink)
+        small = self.image.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BOX, reducing_gap=2)
+        self.thumbnail = np.asarray(small.convert("L"))
         self._missing = set(range(len(self)))
         self._statistics = np.zeros((len(self), len(STATISTICS)), np.float32)
         self._arrays: Arrays = {}
@@ -74,7 +78,9 @@ class Frame:
         for name, cells in output.maps.items():
             n = len(cells) // (rows.stop - rows.start)  # Points to a cell.
             if name not in self._arrays:
-                self._arrays[name] = np.empty((n * rows.frame, n * columns.frame), np.float32)
+                self._arrays[name] = np.empty(
+                    (n * rows.frame, n * columns.frame, *cells.shape[2:]), np.float32
+                )
             own = cells[rows.in_tile(n), columns.in_tile(n)]
             self._arrays[name][rows.in_frame(n), columns.in_frame(n)] = own
         for name, part in output.sums.items():
@@ -87,7 +93,7 @@ class Frame:
         # NaN is not above any threshold, so it would pass.
         if not all(np.isfinite(array).all() for array in arrays.values()):
             raise FloatingPointError("the network gave numbers that are not finite")
-        arrays["statistics"] = self._statistics.mean(0)
+        arrays |= {"statistics": self._statistics.mean(0), "thumbnail": self.thumbnail}
         return Reading(self.plan.width, self.plan.height, arrays)
 
     def read(self, runner: Runner) -> Reading:

@@ -45,7 +45,7 @@ def _reading() -> Iterator[None]:
 
 
 class Photo:
-    """An image whose header has been checked, and whose pixels `decode` reads, once."""
+    """An image whose header has been checked, and whose pixels `decode` reads."""
 
     def __init__(self, data: bytes, max_pixels: int = MAX_PIXELS) -> None:
         if not data:
@@ -86,6 +86,13 @@ class Photo:
             raise UnreadableImage("the 16-bit image is damaged or incomplete")
         return samples if samples.ndim == 2 else cv2.cvtColor(samples, cv2.COLOR_BGR2RGB)
 
+    def bits_in_use(self) -> int | None:
+        """The least usual depth that holds its values, if the file leaves its scale open."""
+        if not self.deep or self.white:
+            return None
+        peak = self.samples().max()
+        return next(bits for bits in BIT_DEPTHS if int(peak) < 2**bits)
+
     def decode(self, bit_depth: int | None = None, shrink: int = 1) -> Image.Image:
         """Grey or RGB pixels, each the mean of `shrink` (1, 2, 4 or 8) squared of the file's.
 
@@ -103,6 +110,11 @@ class Photo:
             self._image.load()
             image = self._upright(self._image)
             return _reduced(image if image.mode in ("L", "RGB") else image.convert("RGB"), shrink)
+
+    def as_mask(self) -> np.ndarray:
+        """True where marked. Masks come as 0 and 1, 0 and 255, class numbers, or soft-edged."""
+        values = np.atleast_3d(self.samples() if self.deep else np.asarray(self.decode())).max(2)
+        return values > (127 if values.max() >= 255 else 0)
 
     def _whole_jpeg(self, shrink: int) -> Image.Image | None:
         """Pillow fills a JPEG whose data ends early with grey, and says nothing; this does not.

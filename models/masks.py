@@ -23,8 +23,11 @@ class Mask:
     """Drawn on a small raster whose pixels stand for blocks of the frame's, so that finding the
     regions costs the same for any size of frame."""
 
-    def __init__(self, heat: np.ndarray, width: int, height: int, rejected: bool) -> None:
-        self._heat, self._rejected = heat, rejected
+    def __init__(
+        self, heat: np.ndarray, width: int, height: int, rejected: bool, cut: float | None = None
+    ) -> None:
+        """Without a `cut`, each defect's edge is found from its own peak."""
+        self._heat, self._rejected, self._cut = heat, rejected, cut
         self.width, self.height = width, height
 
     @cached_property
@@ -41,18 +44,14 @@ class Mask:
     def _found(self) -> tuple[np.ndarray, list[Region]]:
         rows, columns = self._edges
         size = len(columns) - 1, len(rows) - 1
-        raster = np.zeros(size[::-1], np.uint8)
         if not self._rejected:
-            return raster, []
-        heat = cv2.resize(self._heat, size)
-        top = float(heat.max())
+            return np.zeros(size[::-1], np.uint8), []
+        if self._cut is None:
+            raster = _around_peaks(heat := cv2.resize(self._heat, size)).view(np.uint8)
+        else:
+            heat = cv2.resize(self._heat, size, interpolation=cv2.INTER_NEAREST_EXACT)
+            raster = (heat >= min(self._cut, heat.max())).view(np.uint8)
         regions = []
-        # Each island above the lowest level is cut again at a share of its own peak.
-        lowest = min(top, OF_PEAK * min(top, CLEAR))
-        for window, island in _islands(heat >= lowest):
-            peak = float(heat[window][island].max())
-            if peak >= min(CLEAR, top - 0.15 * abs(top)):
-                raster[window] |= island & (heat[window] >= min(peak, OF_PEAK * peak))
         for (y, x), island in _islands(raster):
             ys, xs = rows[y.start : y.stop + 1], columns[x.start : x.stop + 1]
             box = int(xs[0]), int(ys[0]), int(xs[-1] - xs[0]), int(ys[-1] - ys[0])
@@ -81,6 +80,16 @@ class Mask:
     def heat(self) -> np.ndarray:
         """float32 [height, width], whatever the verdict."""
         return cv2.resize(self._heat, (self.width, self.height))
+
+
+def _around_peaks(heat: np.ndarray) -> np.ndarray:
+    """Each island above the lowest level is cut again at a share of its own peak."""
+    top, raster = float(heat.max()), np.zeros(heat.shape, bool)
+    for window, island in _islands(heat >= min(top, OF_PEAK * min(top, CLEAR))):
+        peak = float(heat[window][island].max())
+        if peak >= min(CLEAR, top - 0.15 * abs(top)):
+            raster[window] |= island & (heat[window] >= min(peak, OF_PEAK * peak))
+    return raster
 
 
 def _islands(raster: np.ndarray) -> list[tuple[tuple[slice, slice], np.ndarray]]:

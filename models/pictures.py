@@ -1,7 +1,10 @@
 """A result as a picture of the frame's size."""
 
+import io
+
 import cv2
 import numpy as np
+from PIL import Image
 
 from models.masks import Mask
 
@@ -14,8 +17,23 @@ def png(pixels: np.ndarray) -> bytes:
     return cv2.imencode(".png", pixels)[1].tobytes()
 
 
-def heatmap(mask: Mask) -> np.ndarray:
-    levels = (mask.heat() * (255 / FULL_HEAT)).clip(0, 255).astype(np.uint8)
+def bmp(pixels: np.ndarray) -> bytes:
+    """Of RGB pixels: the quickest way onto the path that files take."""
+    return cv2.imencode(".bmp", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))[1].tobytes()
+
+
+def label_png(labels: np.ndarray) -> bytes:
+    """Its values are the labels, and its palette makes them visible."""
+    hues = np.arange(256) * 69 % 180  # Steps near the golden angle keep neighbours apart.
+    palette = np.stack([hues, np.full(256, 170), 235 * (np.arange(256) > 0)], 1).astype(np.uint8)
+    image, file = Image.fromarray(labels), io.BytesIO()
+    image.putpalette(cv2.cvtColor(palette[None], cv2.COLOR_HSV2RGB).tobytes())
+    image.save(file, "PNG", compress_level=1)
+    return file.getvalue()
+
+
+def colours(heat: np.ndarray) -> np.ndarray:
+    levels = (heat * (255 / FULL_HEAT)).clip(0, 255).astype(np.uint8)
     return cv2.applyColorMap(levels, cv2.COLORMAP_INFERNO)
 
 

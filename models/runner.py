@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from models import dense
-from models.detector import GRID, Detector, Tensors
+from models.network import GRID, Detector, Tensors
 from models.tiling import Tile, shares
 
 Arrays = dict[str, np.ndarray]
@@ -53,8 +53,7 @@ class Runner:
 
     def _prepare(self, exact: bool) -> None:
         narrow = dense.has_fast_bfloat16() and not exact
-        self.detector.trunk.compute_in(torch.bfloat16 if narrow else torch.float32)
-        dense.pack(self.detector)
+        self.detector.compute_in(torch.bfloat16 if narrow else torch.float32)
 
     def warm_up(self, tile: Tile) -> None:
         """Builds the kernels for every batch of tiles like this one."""

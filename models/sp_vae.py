@@ -41,15 +41,19 @@ class SPVAE(nn.Module):
     def elbo(self, x: Tensor, beta: float, noise: float = 0.0) -> Tensor:
         """log p(x|z) - β (log q(z|x) - log p(z)) for each input, from one sample of z.
 
-        The likelihood is a unit Gaussian, less its constant. With `noise` on the encoder's input
-        the model learns to restore good parts rather than to copy what it is shown.
+        With `noise` on the encoder's input, the model learns to restore good parts rather than
+        to copy what it is shown.
         """
         posterior = self.posterior(x + noise * torch.randn_like(x) if noise else x)
         z = posterior.rsample()
+        return self.bound(x - self.decode(z), z, posterior, beta)
+
+    def bound(self, error: Tensor, z: Tensor, posterior: WrappedNormal, beta: float) -> Tensor:
+        """The ELBO at z. The likelihood is a unit Gaussian, less its constant."""
         origin = z.new_zeros(z.shape[-1])
         prior = WrappedNormal(self.space, origin, origin + self.prior_scale)
-        error = (self.decode(z) - x).square().flatten(1).sum(1)
-        return -error / 2 - beta * (posterior.log_prob(z) - prior.log_prob(z))
+        divergence = posterior.log_prob(z) - prior.log_prob(z)
+        return -error.square().flatten(1).sum(1) / 2 - beta * divergence
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """What the posterior mean fails to reconstruct, and that mean."""

@@ -93,6 +93,7 @@ class Tiling:
     tile_side: int = 22  # A tile has at most this many cells, squared.
     overlap: int = 4
     max_zoom: float = 2.0  # Enlarging a small frame further shows nothing new.
+    fixed: bool = False  # Every tile is a full square, for a network that takes one size.
     smallest_defect: float | None = None  # In the frame's pixels; raises the budget to suit.
 
     def plan(self, width: int, height: int) -> Plan:
@@ -101,7 +102,8 @@ class Tiling:
             pitch = min(pitch, self.cell * max(self.smallest_defect / DEFECT, 1 / self.max_zoom))
         # Rounding the short side first and the long side to match keeps cells square.
         short, long = sorted((width, height))
-        across = max(round(short / pitch), min(self.min_side, math.ceil(short / 4)))
+        least = self.tile_side if self.fixed else min(self.min_side, math.ceil(short / 4))
+        across = max(round(short / pitch), least)
         along = round(across * long / short)
         if across * along > MAX_CELLS:
             raise ImageTooLarge(
@@ -117,7 +119,7 @@ class Tiling:
     def _spans(self, cells: int, longest: int) -> list[Span]:
         """The fewest equal spans that cover the cells and overlap enough."""
         count = max(1, math.ceil((cells - self.overlap) / (longest - self.overlap)))
-        length = math.ceil((cells + (count - 1) * self.overlap) / count)
+        length = longest if self.fixed else math.ceil((cells + (count - 1) * self.overlap) / count)
         starts = [round(i * (cells - length) / max(count - 1, 1)) for i in range(count)]
         seams = [0, *((a + length + b) // 2 for a, b in pairwise(starts)), cells]
         return [Span(s, s + length, seams[i], seams[i + 1], cells) for i, s in enumerate(starts)]

@@ -46,6 +46,11 @@ class Weights:
             ) from None
 
 
+SMALL = Weights(
+    "timm/vit_small_patch14_reg4_dinov2.lvd142m", "c04b5193082a8d5b0c4856c7937384a48136c5de"
+)
+
+
 @dataclass(frozen=True)
 class TrunkConfig:
     width: int

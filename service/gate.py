@@ -14,7 +14,7 @@ from service import metrics
 from service.errors import Forbidden, Unauthorized, status_of
 from service.settings import Settings
 
-GUARDED = {"/score", "/mask", "/embed", "/models"}
+GUARDED = {"/score", "/mask", "/embed", "/segment", "/models"}
 OPEN = {"/", "/livez", "/readyz", "/docs", "/openapi.json", "/metrics"}
 PROXY_HEADERS = (b"forwarded", b"x-forwarded-", b"x-real-ip", b"via")
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
@@ -56,7 +56,7 @@ class Gate:
             await send(message)
 
         try:
-            if path not in self._open and not path.startswith("/docs/"):
+            if path not in self._open and not path.startswith(("/docs/", "/console/")):
                 self._admit(scope)
             await self._app(scope, receive, sending)
         except GyroscanError as error:

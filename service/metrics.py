@@ -44,6 +44,15 @@ REFUSED = Gauge(
     ["model"],
     multiprocess_mode="livemax",
 )
+DRIFT = Gauge(
+    "gyroscan_drift", "Above 1 is past the limit", ["model", "cause"], multiprocess_mode="livemax"
+)
+DRIFT_CAUSE = Gauge(
+    "gyroscan_drift_cause",
+    "1 for the likely cause",
+    ["model", "cause"],
+    multiprocess_mode="livemax",
+)
 READY = Gauge("gyroscan_ready", "1 while every worker is ready", multiprocess_mode="livemin")
 
 

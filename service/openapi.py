@@ -51,6 +51,11 @@ TAKES_IMAGE: dict[str, Any] = {
 GIVES_PICTURE: dict[str, Any] = TAKES_IMAGE | {
     "responses": {200: _PICTURE, **TAKES_IMAGE["responses"]}
 }
+_LABELS = {
+    "description": "A PNG of labels: 0 for background, clusters from 1",
+    "content": {"image/png": _FILE},
+}
+GIVES_LABELS: dict[str, Any] = TAKES_IMAGE | {"responses": {200: _LABELS, **errors(*_MEANINGS)}}
 
 
 def describe_key(api: FastAPI) -> None:

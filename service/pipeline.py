@@ -13,18 +13,21 @@ from typing import TypeVar
 from models.frames import Frame, Reading
 from models.images import Photo
 from models.inspection import Inspection
+from models.pictures import label_png
+from models.segmentation.segmenter import Segmenter
 from models.tiling import Tile
 from service import metrics
 from service.cache import cache_for
 from service.capacity import Backlog, Memory, Work
 from service.settings import MIB, Settings
-from service.stations import Station
+from service.station import Inspecting
 
 T = TypeVar("T")
 
 SMALL_BODY = 512 * 1024  # Hashed sooner than a thread would wake.
 SMALL_FRAME = 2_000_000
 SMALL_MAP = 4096
+SEGMENT_BYTES = 40
 BYTES_A_PIXEL = {False: 8, True: 16}  # At the peak of decoding, by `Photo.deep`.
 
 
@@ -44,12 +47,13 @@ class Pipeline:
         self._light = ThreadPoolExecutor(threads, "light")
         self._heavy = ThreadPoolExecutor(threads, "heavy")
         self._threads, self._pixel_seconds = threads, 0.0
+        self._segmenting = asyncio.Lock()
         self._flights: dict[str, _Flight] = {}
         self._unwritten: dict[str, bytes] = {}
         self._writes: set[asyncio.Task[None]] = set()
 
     async def inspect(
-        self, station: Station, body: bytes, deadline: float
+        self, station: Inspecting, body: bytes, deadline: float
     ) -> tuple[Inspection, bool]:
         """The result, and whether it cost no pass of its own."""
         digest = await self._maybe_aside(len(body) > SMALL_BODY, lambda: hashlib.sha256(body))
@@ -70,8 +74,14 @@ class Pipeline:
         async with self._memory.lend(pixels * BYTES_A_PIXEL[True]):
             return await self._aside(picture, heavy=pixels > SMALL_FRAME)
 
+    async def segment(self, segmenter: Segmenter, body: bytes) -> bytes:
+        """One at a time, since each takes every core."""
+        photo = await self._aside(lambda: Photo(body, self._max_pixels))
+        async with self._segmenting, self._memory.lend(photo.width * photo.height * SEGMENT_BYTES):
+            return await self._aside(lambda: label_png(segmenter.segment(photo)), heavy=True)
+
     async def _shared(
-        self, key: str, station: Station, body: bytes, deadline: float
+        self, key: str, station: Inspecting, body: bytes, deadline: float
     ) -> tuple[Reading, bool]:
         flight = self._flights.get(key)
         joined = flight is not None and not flight.task.cancelling()
@@ -90,13 +100,14 @@ class Pipeline:
                     del self._flights[key]
 
     async def _fetch(
-        self, key: str, station: Station, body: bytes, deadline: float
+        self, key: str, station: Inspecting, body: bytes, deadline: float
     ) -> tuple[Reading, bool]:
         with metrics.STAGES.labels("cache").time():
             entry = self._unwritten.get(key) or await self.cache.get(key)
         if entry:
             return Reading.from_bytes(entry), True
         reading = await self._read(station, body, deadline)
+        station.watch(reading)
         self._write_behind(key, reading.to_bytes())
         return reading, False
 
@@ -111,7 +122,7 @@ class Pipeline:
         self._writes.add(task := asyncio.create_task(self.cache.put(key, entry)))
         task.add_done_callback(written)
 
-    async def _read(self, station: Station, body: bytes, deadline: float) -> Reading:
+    async def _read(self, station: Inspecting, body: bytes, deadline: float) -> Reading:
         inspector, batcher = station.inspector, station.batcher
         photo = await self._aside(lambda: Photo(body, self._max_pixels))
         pixels, plan = (

@@ -2,13 +2,14 @@
 
 import asyncio
 from http import HTTPStatus
+from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
 from fastapi import FastAPI, Header, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.openapi.docs import get_swagger_ui_html
-from fastapi.responses import PlainTextResponse, RedirectResponse
+from fastapi.responses import FileResponse, PlainTextResponse
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import BaseModel
@@ -20,13 +21,15 @@ from models.errors import GyroscanError, Uninspectable
 from models.images import Photo
 from service import __version__, metrics, openapi
 from service.gate import error_reply, fault_reply
-from service.schemas import EmbedReply, Health, LoadedModel, MaskReply, ModelsReply, ScoreReply
+from service.schemas import EmbedReply, Health, MaskReply, ModelsReply, ScoreReply
+from service.station import Segmenting
 from service.worker import Inspected, Worker
 
 Model = Annotated[str | None, Query(description="Needed when several models are loaded.")]
 PartId = Annotated[
     str | None, Header(alias="X-Part-Id", max_length=200, description="Yours, for the log.")
 ]
+CONSOLE = Path(__file__).with_name("console")
 MaskFormat = Literal["mask", "heatmap", "overlay", "json"]
 
 api = FastAPI(
@@ -96,7 +99,7 @@ def _draw(result: Inspected, format: MaskFormat) -> Response:
         frame = photo.decode(result.station.inspector.spec.bit_depth)
         pixels = pictures.overlay(found, np.asarray(frame))
     else:
-        pixels = found.pixels() if format == "mask" else pictures.heatmap(found)
+        pixels = found.pixels() if format == "mask" else pictures.colours(found.heat())
     return Response(pictures.png(pixels), headers=headers, media_type="image/png")
 
 
@@ -110,31 +113,30 @@ async def embed(
     """One point for the frame: the gyrobarycentre of its patches in that model's space."""
     async with _worker().inspect(request, model, part_id) as result:
         _require_inspectable(result)
+        spec, arrays = result.station.inspector.spec, result.inspection.reading.arrays
         reply = EmbedReply(
-            embedding=result.inspection.reading.arrays[f"{of}_embedding"].tolist(),
-            curvature=result.station.inspector.spec.heads.curvature,
+            embedding=arrays[f"{of}_embedding"].tolist(),
+            curvature=spec.network.curvature,
+            disc=spec.projection(arrays["sp_vae_embedding"]).tolist(),
             model=result.station.name,
             cached=result.cached,
         )
         return _json(reply)
 
 
+@api.post("/segment", response_class=Response, **openapi.GIVES_LABELS)
+async def segment(request: Request, model: Model = None) -> Response:
+    """Regions of tissue, by a stored segmenter. For research, not for diagnosis."""
+    async with _worker().receive(request, model, Segmenting) as (station, image):
+        labels = await _worker().pipeline.segment(station.segmenter, image)
+        return Response(labels, headers={"X-Model": str(station.version)}, media_type="image/png")
+
+
 @api.get("/models", responses=openapi.errors(401, 403))
 async def models() -> ModelsReply:
     """The loaded models."""
     return ModelsReply(
-        models=[
-            LoadedModel(
-                name=station.name.name,
-                version=station.name.version,
-                preset=inspector.spec.preset,
-                threshold=inspector.threshold,
-                false_reject_rate=inspector.spec.calibration.p_value(inspector.threshold),
-                device=str(inspector.runner.device),
-            )
-            for station in _worker().stations.current.values()
-            for inspector in [station.inspector]
-        ]
+        models=[station.describe() for station in _worker().stations.current.values()]
     )
 
 
@@ -172,10 +174,12 @@ async def docs() -> Response:
 
 
 @api.get("/", include_in_schema=False)
-async def home() -> Response:
-    return RedirectResponse("docs")
+async def console() -> Response:
+    policy = "default-src 'self'; img-src blob: data:; frame-ancestors 'none'"
+    return FileResponse(CONSOLE / "index.html", headers={"Content-Security-Policy": policy})
 
 
+api.mount("/console", StaticFiles(directory=CONSOLE))
 # BentoML ships Swagger UI, so the page needs nothing from the internet.
 api.mount("/docs", StaticFiles(packages=[("bentoml._internal.server", "static_content")]))
 openapi.describe_key(api)

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from models import masks
 from models.inspection import Inspection, Verdict
 
 
@@ -21,10 +22,27 @@ class Box(BaseModel):
     height: int
 
 
+class Millimetres(BaseModel):
+    x: float
+    y: float
+    width: float
+    height: float
+    area: float
+
+
 class Region(BaseModel):
     box: Box
     area: int = Field(description="Mask pixels in this region.")
     peak: float = Field(description="Its highest heat; 1 is the worst spot of a usual good part.")
+    mm: Millimetres | None = Field(description="The same box and area, if the model has a scale.")
+
+    @classmethod
+    def of(cls, found: masks.Region, scale: float | None) -> "Region":
+        box = dict(zip(Box.model_fields, found.box, strict=True))
+        mm = scale and Millimetres(
+            **{key: n * scale for key, n in box.items()}, area=found.area * scale**2
+        )
+        return cls(box=Box(**box), area=found.area, peak=found.peak, mm=mm or None)
 
 
 class Scores(BaseModel):
@@ -47,11 +65,6 @@ class ScoreReply(BaseModel):
 
     @classmethod
     def of(cls, inspection: Inspection, model: ModelName, cached: bool) -> "ScoreReply":
-        regions = [
-            Region(box=Box(x=x, y=y, width=width, height=height), area=found.area, peak=found.peak)
-            for found in inspection.mask.regions
-            for x, y, width, height in [found.box]
-        ]
         return cls(
             verdict=inspection.verdict,
             reason=inspection.reason,
@@ -59,7 +72,9 @@ class ScoreReply(BaseModel):
             threshold=inspection.threshold,
             p_value=inspection.p_value,
             scores=Scores(**inspection.scores),
-            regions=regions,
+            regions=[
+                Region.of(found, inspection.mm_per_pixel) for found in inspection.mask.regions
+            ],
             model=model,
             cached=cached,
         )
@@ -78,15 +93,22 @@ class MaskReply(BaseModel):
 class EmbedReply(BaseModel):
     embedding: list[float]
     curvature: float = Field(description="Negative for the Poincaré ball.")
+    disc: list[float] = Field(description="The frame's place on the model's Poincaré disc: x, y.")
     model: ModelName
     cached: bool
 
 
 class LoadedModel(ModelName):
     preset: str
-    threshold: float
-    false_reject_rate: float = Field(description="Expected of good parts at this threshold.")
     device: str
+    threshold: float | None = None
+    false_reject_rate: float | None = Field(default=None, description="Expected at this threshold.")
+    disc: list[list[float]] | None = Field(
+        default=None, description="Places of good training images."
+    )
+    clusters: int | None = Field(
+        default=None, description="Of a segmenter, which has no threshold."
+    )
 
 
 class ModelsReply(BaseModel):

@@ -4,16 +4,15 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import get_args
+from typing import TypeVar, get_args
 
+from models.cuda_runner import CudaRunner, device_for
 from models.errors import GyroscanError, UnknownModel
 from models.inspection import Inspector, Verdict
 from service import metrics
 from service.batching import Batcher, Device
 from service.errors import Unavailable
-from service.schemas import ModelName
+from service.station import Inspecting, Segmenting, Station
 from service.store import Store, Version
 
 WATCH_SECONDS = 0.5
@@ -24,21 +23,7 @@ LAST_CHANCES = 5
 log = logging.getLogger("gyroscan")
 
 
-class Station:
-    """One version of a model. A request keeps the station that it began with."""
-
-    def __init__(self, version: Version, inspector: Inspector, batcher: Batcher) -> None:
-        self.version, self.inspector, self.batcher = version, inspector, batcher
-        self.name = ModelName(name=version.name, version=version.version)
-        self.users = 0
-
-    @contextmanager
-    def in_use(self) -> Iterator["Station"]:
-        self.users += 1
-        try:
-            yield self
-        finally:
-            self.users -= 1
+S = TypeVar("S", bound=Station)
 
 
 class Stations:
@@ -47,25 +32,28 @@ class Stations:
     ) -> None:
         self._store, self._references = store, references
         self._device_name, self._max_batch = device, max_batch
-        self._device: Device | None = None
+        self._device = Device(1 if device_for(device).type == "cpu" else CudaRunner.lanes)
         self._retired: list[Station] = []
         self._refused: dict[str, tuple[Version | None, float]] = {}
         self.current: dict[str, Station] = {}
 
-    def choose(self, wanted: str | None) -> Station:
-        if not wanted and len(self.current) == 1:
-            return next(iter(self.current.values()))
+    def choose(self, wanted: str | None, kind: type[S]) -> S:
+        offered = {name: s for name, s in self.current.items() if isinstance(s, kind)}
+        if not wanted and len(offered) == 1:
+            return next(iter(offered.values()))
         name, _, version = (wanted or "").partition(":")
-        station = self.current.get(name)
+        station = offered.get(name)
         if station and version in ("", station.version.version):
             return station
-        loaded = ", ".join(str(station.version) for station in self.current.values())
+        loaded = ", ".join(str(station.version) for station in offered.values())
+        if not offered:
+            raise UnknownModel(f"no {kind.kind} is loaded")
         if not wanted:
             raise GyroscanError(f"several models are loaded, so ?model= must name one: {loaded}")
-        raise UnknownModel(f"{wanted!r} is not loaded. Loaded: {loaded}")
+        raise UnknownModel(f"{wanted!r} is not a loaded {kind.kind}. Loaded: {loaded}")
 
     def require_ready(self) -> None:
-        if not (self._device and self._device.ready):
+        if not self._device.ready:
             raise Unavailable("the model is failing or stuck on this worker")
 
     async def load(self) -> None:
@@ -74,8 +62,21 @@ class Stations:
         metrics.READY.set(1)
 
     async def _install(self, version: Version) -> None:
-        inspector = await asyncio.to_thread(lambda: Inspector(version.load(), self._device_name))
-        self._device = self._device or Device(inspector.runner.lanes)
+        segments = version.is_segmenter
+        station = await (
+            asyncio.to_thread(Segmenting, version) if segments else self._warmed(version)
+        )
+        if old := self.current.get(version.name):
+            self._retired.append(old)
+            metrics.MODEL.labels(version.name, old.version.version).set(0)
+        self.current[version.name] = station
+        metrics.MODEL.labels(version.name, version.version).set(1)
+        metrics.REFUSED.labels(version.name).set(0)
+        log.info("Serving %s on %s", version, station.describe().device)
+
+    async def _warmed(self, version: Version) -> Inspecting:
+        model = await asyncio.to_thread(version.load)
+        inspector = await asyncio.to_thread(Inspector, model, self._device_name)
         # On the model's own thread: its kernels are kept for each thread.
         await self._device.run(inspector.warm_up)
         start = time.perf_counter()
@@ -83,17 +84,10 @@ class Stations:
         batcher = Batcher(version.name, inspector.runner, self._device, self._max_batch)
         tiles = len(inspector.spec.tiling.plan(*inspector.spec.frame_size).places)
         batcher.tile_seconds = (time.perf_counter() - start) / tiles
-
-        if old := self.current.get(version.name):
-            self._retired.append(old)
-            metrics.MODEL.labels(version.name, old.version.version).set(0)
-        self.current[version.name] = Station(version, inspector, batcher)
-        metrics.MODEL.labels(version.name, version.version).set(1)
         metrics.THRESHOLD.labels(version.name).set(inspector.threshold)
-        metrics.REFUSED.labels(version.name).set(0)
         for verdict in get_args(Verdict):  # So that the first reject counts as an increase.
             metrics.VERDICTS.labels(version.name, "/score", verdict)
-        log.info("Serving %s on %s", version, inspector.runner.device)
+        return Inspecting(version, model, inspector, batcher)
 
     async def follow_store(self) -> None:
         while True:
@@ -102,7 +96,7 @@ class Stations:
                 if ":" not in name:
                     await self._follow(name)
             for station in [station for station in self._retired if not station.users]:
-                station.batcher.close()
+                station.close()
                 self._retired.remove(station)
 
     async def _follow(self, name: str) -> None:
@@ -122,7 +116,6 @@ class Stations:
 
     async def watch_health(self) -> None:
         """After a failure the worker proves itself on its sample images, or ends to be replaced."""
-        assert self._device
         device, chances = self._device, LAST_CHANCES
         proof: asyncio.Future[None] | None = None
         while chances and device.stuck_for() < STUCK_SECONDS:
@@ -138,4 +131,4 @@ class Stations:
 
     async def _check_all(self, device: Device) -> None:
         for station in list(self.current.values()):
-            await device.run(station.inspector.check)
+            await device.run(station.check)

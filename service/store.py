@@ -23,6 +23,7 @@ from models.errors import BadModel, GyroscanError, UnknownModel
 
 if TYPE_CHECKING:
     from models.model import Model
+    from models.segmentation.segmenter import Segmenter
 
 LABEL = re.compile(r"[a-z0-9]([a-z0-9_.-]{0,61}[a-z0-9])?")
 BENTO_FILE = "model.yaml"
@@ -51,10 +52,23 @@ class Version:
     def manifest(self, verify: bool = True) -> dict[str, Any]:
         return checkpoint.manifest(self.folder, str(self), verify)
 
+    @property
+    def is_segmenter(self) -> bool:
+        return self.manifest(verify=False)["spec"].get("kind") == checkpoint.SEGMENTER
+
     def load(self) -> "Model":
         from models.model import Model  # Listing and exporting need no torch.
 
+        if self.is_segmenter:
+            raise GyroscanError(f"{self} is a segmenter: use it with `gyroscan segment --model`")
         return Model.load(self.folder, str(self))
+
+    def load_segmenter(self) -> "Segmenter":
+        from models.segmentation.segmenter import Segmenter
+
+        if not self.is_segmenter:
+            raise GyroscanError(f"{self} is an inspection model, not a segmenter")
+        return Segmenter.load(self.folder, str(self))
 
 
 class Store:
@@ -97,6 +111,15 @@ class Store:
             raise GyroscanError("one service serves one version of each name")
         return chosen
 
+    def run_folder(self, name: str, resume: bool) -> Path:
+        """Where a long fit keeps its state. A fresh one starts with it empty."""
+        folder = self.root.parent / "gyroscan-runs" / check_name(name)
+        if not resume:
+            shutil.rmtree(folder, ignore_errors=True)
+        elif not folder.is_dir():
+            raise GyroscanError(f"no unfinished fit of {name} is there to resume")
+        return folder
+
     def is_active(self, version: Version) -> bool:
         try:
             return self.find(version.name) == version
@@ -106,7 +129,7 @@ class Store:
     def activate(self, version: Version) -> None:
         self._point(version, "active")
 
-    def add(self, name: str, model: "Model") -> Version:
+    def add(self, name: str, model: "Model | Segmenter") -> Version:
         import bentoml
         from bentoml._internal.models import ModelStore
 
@@ -126,14 +149,9 @@ class Store:
     def export(self, version: Version, file: Path) -> None:
         """A zip file, which `bentoml models import` reads too."""
         version.manifest()
-        partial = file.with_name(f".{file.name}.{os.getpid()}")
-        try:
-            with zipfile.ZipFile(partial, "w") as archive:
-                for name in FILES:
-                    archive.write(version.folder / name, name)
-            partial.replace(file)
-        finally:
-            partial.unlink(missing_ok=True)
+        with replacing(file) as partial, zipfile.ZipFile(partial, "w") as archive:
+            for name in FILES:
+                archive.write(version.folder / name, name)
 
     def import_(self, file: Path, check: Callable[[Version], object]) -> Version:
         import bentoml
@@ -161,6 +179,8 @@ class Store:
             _flush(staged.folder / file)
         _flush(staged.folder)
         earlier = self.versions(staged.name)
+        if earlier and _kinds_differ(earlier[-1], staged):
+            raise GyroscanError(f"{staged.name} names another kind of model: choose a new name")
         if earlier and not (home / "active").exists():
             self.activate(earlier[0])  # So that an older import cannot take its place.
         home.mkdir(parents=True, exist_ok=True)
@@ -186,6 +206,24 @@ class Store:
                 shutil.rmtree(left, ignore_errors=True)
         with tempfile.TemporaryDirectory(dir=area) as folder:
             yield Path(folder)
+
+
+def _kinds_differ(one: Version, other: Version) -> bool:
+    try:
+        return one.is_segmenter != other.is_segmenter
+    except BadModel:  # A damaged version must not block its own replacement.
+        return False
+
+
+@contextmanager
+def replacing(file: Path) -> Iterator[Path]:
+    """Yields a path to write, which takes the file's place only once it is whole."""
+    partial = file.with_name(f".{file.name}.{os.getpid()}")
+    try:
+        yield partial
+        partial.replace(file)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _flush(path: Path) -> None:

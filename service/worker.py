@@ -14,7 +14,8 @@ from service import metrics
 from service.errors import DeadlinePassed
 from service.pipeline import Pipeline
 from service.settings import Settings
-from service.stations import Station, Stations
+from service.station import Inspecting
+from service.stations import S, Stations
 from service.uploads import Uploads
 
 log = logging.getLogger("gyroscan")
@@ -23,7 +24,7 @@ log = logging.getLogger("gyroscan")
 @dataclass(frozen=True)
 class Inspected:
     inspection: Inspection
-    station: Station
+    station: Inspecting
     cached: bool
     image: bytes
 
@@ -45,21 +46,27 @@ class Worker:
         await asyncio.gather(*self._chores, return_exceptions=True)
 
     @asynccontextmanager
+    async def receive(
+        self, request: Request, model: str | None, kind: type[S]
+    ) -> AsyncIterator[tuple[S, bytes]]:
+        """Work in the caller's block stops once the deadline passes or the client leaves."""
+        self.stations.choose(model, kind)  # Before the upload, to refuse early.
+        async with self._uploads.image(request) as image:
+            with self.stations.choose(model, kind).in_use() as station:
+                async with _while_wanted(request, self.settings.deadline_ms):
+                    yield station, image
+
+    @asynccontextmanager
     async def inspect(
         self, request: Request, model: str | None, part_id: str | None
     ) -> AsyncIterator[Inspected]:
-        """Work stops, in the caller's block too, once the deadline passes or the client leaves."""
-        self.stations.choose(model)  # Before the upload, to refuse early.
-        allowed_ms = self.settings.deadline_ms
-        async with self._uploads.image(request) as image:
+        async with self.receive(request, model, Inspecting) as (station, image):
             start = time.monotonic()
-            with self.stations.choose(model).in_use() as station:
-                async with _while_wanted(request, allowed_ms):
-                    deadline = start + allowed_ms / 1000
-                    inspection, cached = await self.pipeline.inspect(station, image, deadline)
-                    result = Inspected(inspection, station, cached, image)
-                    _record(result, request.scope["path"], part_id, time.monotonic() - start)
-                    yield result
+            deadline = start + self.settings.deadline_ms / 1000
+            inspection, cached = await self.pipeline.inspect(station, image, deadline)
+            result = Inspected(inspection, station, cached, image)
+            _record(result, request.scope["path"], part_id, time.monotonic() - start)
+            yield result
 
 
 @asynccontextmanager

@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 
 import pytest
 from hypothesis import settings
@@ -8,12 +9,13 @@ import service  # noqa: F401  Turns usage reports off before anything imports Be
 from loadtests.rig import RedisServer
 from models.fitting.fit import fit
 from models.inspection import Inspector
-from models.model import Rules
 from models.presets import PRESETS
+from models.rules import Rules
 from models.synthetic import flange
+from service.cli import main
 from service.launch import served
 from service.store import Store
-from tests.support import fit_tiny, require, write_images, write_tiny_trunk
+from tests.support import NARROW_PAPER, fit_tiny, require, write_images, write_tiny_trunk
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -56,6 +58,11 @@ def real_model(good_files):
 
 
 @pytest.fixture(scope="session")
+def paper_model(good_files):
+    return fit(good_files, NARROW_PAPER, Rules(0.1)).model
+
+
+@pytest.fixture(scope="session")
 def shared_home(tiny_model, tmp_path_factory):
     """A store with the model `flange`, which tests leave as it is."""
     home = tmp_path_factory.mktemp("home")
@@ -88,3 +95,17 @@ def redis(tmp_path):
     require("redis-server")
     with RedisServer(tmp_path) as running:
         yield running
+
+
+@pytest.fixture
+def run(home, monkeypatch, capsys):
+    """Runs the command in this process. Returns its output, and its error message if it failed."""
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["gyroscan", *map(str, arguments)])
+        with pytest.raises(SystemExit) as end:
+            main()
+        return capsys.readouterr().out, end.value.code or None
+
+    monkeypatch.setenv("BENTOML_HOME", str(home))
+    return call

@@ -9,6 +9,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -18,8 +19,10 @@ from safetensors.torch import save_file
 from models.detector import HeadsConfig
 from models.fitting.fit import fit
 from models.fitting.training import Training
-from models.model import Rules
-from models.presets import Preset
+from models.paper.detector import PaperNetwork
+from models.paper.learner import Schedule
+from models.presets import FeaturePreset, PaperPreset
+from models.rules import Rules
 from models.synthetic import flange
 from models.tiling import Tiling
 
@@ -27,12 +30,16 @@ ROOT = Path(__file__).parents[1]
 DATA = ROOT.parent / "shared" / "data"
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the public image sets are absent")
 
-TINY = Preset(
+TINY = FeaturePreset(
     "tiny",
     Tiling(cells=64, min_side=4),
     taps=(0, 1),
     heads=HeadsConfig(features=24, hidden=16, latent=6, directions=8, centres=200, layouts=16),
     training=Training(vae_steps=30, svdd_steps=5),
+)
+NARROW_PAPER = PaperPreset(
+    network=PaperNetwork(hidden=32, vae_channels=4, resnet_channels=4, svdd_widths=(8, 2)),
+    schedule=Schedule(6, 2, 2, batch=8),
 )
 
 
@@ -123,3 +130,16 @@ def eventually(condition, seconds=60):
         assert time.monotonic() < give_up, "the condition never came true"
         time.sleep(0.05)
     return value
+
+
+def tissue(seed, shape, grain):
+    """Pink noise of one mean and spread, whatever its grain."""
+    noise = cv2.GaussianBlur(np.random.default_rng(seed).normal(size=shape), (0, 0), grain)
+    return ((170, 110, 160) + 25 * noise[..., None] / noise.std()).clip(0, 255).astype(np.uint8)
+
+
+def two_tissues(seed):
+    """Pixels and labels: fine tissue, coarse tissue, and glass."""
+    truth = np.repeat([1, 2, 0], [240, 240, 120])[None].repeat(300, 0)
+    kinds = [np.uint8(240), tissue(seed, truth.shape, 0.7), tissue(seed, truth.shape, 3)]
+    return np.choose(truth[..., None], kinds), truth

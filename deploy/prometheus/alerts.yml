@@ -59,3 +59,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The active version of {{ $labels.model }} does not load, and an older one is serving."
+
+      - alert: GyroscanDrift
+        expr: max by (model, cause) (gyroscan_drift_cause) == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "The frames of {{ $labels.model }} have drifted. Likely cause: {{ $labels.cause }}."

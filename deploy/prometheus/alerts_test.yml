@@ -128,3 +128,17 @@ tests:
           - exp_labels: {severity: warning, model: cap}
             exp_annotations:
               summary: The active version of cap does not load, and an older one is serving.
+
+  - name: drift names its cause
+    interval: 1m
+    input_series:
+      - {series: 'gyroscan_drift_cause{model="cap", cause="light"}', values: 0x30}
+      - {series: 'gyroscan_drift_cause{model="cap", cause="focus"}', values: 0x10 1x20}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: GyroscanDrift}
+      - eval_time: 25m
+        alertname: GyroscanDrift
+        exp_alerts:
+          - exp_labels: {severity: warning, model: cap, cause: focus}
+            exp_annotations:
+              summary: "The frames of cap have drifted. Likely cause: focus."

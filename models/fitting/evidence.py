@@ -2,20 +2,26 @@
 
 import io
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 
 import numpy as np
 from PIL import Image
 
-from models.calibration import raw_scores
-from models.fitting.sampling import Sample
+from models import drift
+from models.fitting.job import Job
 from models.frames import Frame, Reading
+from models.fusion import raw_scores
+from models.images import Photo
 from models.limits import Look
+from models.paper.detector import PIXEL_MAPS
+from models.pictures import bmp
+from models.runner import Arrays, Runner
 
 TYPICAL_IMAGES, WORST_IMAGES = 16, 8
 IMAGE_PIXELS = 400_000
-PATCHES = 4096
+FRAMES, CELLS = 100, 200  # Whose features are kept: of a larger frame, the most unusual cells.
 
 
 @dataclass(frozen=True)
@@ -26,48 +32,81 @@ class HeldOut:
     scores: dict[str, float]
     medians: dict[str, float]
     look: Look
+    pixel_moments: dict[str, tuple[float, float]]
 
     @classmethod
     def of(cls, image: int, reading: Reading) -> "HeldOut":
         scores = raw_scores(reading.arrays)
         medians = {name: float(np.median(reading.arrays[name])) for name in scores}
-        return cls(image, scores, medians, Look.of(reading))
+        maps = {name: reading.arrays[name] for name in PIXEL_MAPS if name in reading.arrays}
+        moments = {name: (float(m.mean()), float((m * m).mean())) for name, m in maps.items()}
+        return cls(image, scores, medians, Look.of(reading), moments)
 
 
-def images_to_keep(scores: Sequence[float]) -> list[int]:
-    """Rows spread over the range of scores, the median first, and then the worst."""
+def pixel_levels(held_out: Sequence[HeldOut]) -> dict[str, tuple[float, float]]:
+    """Each pixel map's mean and deviation over all pixels of all the images."""
+    levels = {}
+    for name in held_out[0].pixel_moments:
+        mean, square = np.mean([row.pixel_moments[name] for row in held_out], 0).tolist()
+        levels[name] = mean, math.sqrt(max(square - mean**2, 1e-12))
+    return levels
+
+
+def gather(
+    job: Job,
+    runner: Runner,
+    held_out: Sequence[HeldOut],
+    scores: Sequence[float],
+    left_out: Sequence[int],
+) -> Arrays:
+    """Rows are the calibration images, and then those that were left out."""
+    images = [*(row.image for row in held_out), *left_out]
+    folder = os.path.commonpath([file.absolute().parent for file in job.found.files])
+    names = "\0".join(os.path.relpath(job.found.files[image], folder) for image in images)
+    kept: Arrays = {
+        "names": np.frombuffer(names.encode(errors="backslashreplace"), np.uint8),
+        "looks": np.array([astuple(row.look) for row in held_out], np.float32),
+    }
+    for head in held_out[0].scores:
+        kept[f"score_{head}"] = np.array([row.scores[head] for row in held_out], np.float32)
+
+    rows = [*_spread_and_worst(scores), *range(len(held_out), len(images))[:WORST_IMAGES]]
+    kept["image_rows"] = np.array(rows)
+    kept["image_sizes"] = np.array([job.found.sizes[images[row]] for row in rows])
+    for index, frame in enumerate(job.frames(images[row] for row in rows)):
+        kept[f"image_{index}"] = _small_copy(frame)
+
+    def read(pixels: np.ndarray) -> Reading:
+        return Frame(Photo(bmp(pixels)), job.tiling, None).read(runner)
+
+    kept["cell_rows"] = np.unique(np.linspace(0, len(held_out) - 1, FRAMES).astype(int))
+    readings, cells = [], []
+    for frame in job.frames(images[row] for row in kept["cell_rows"]):
+        readings.append(reading := frame.read(runner))
+        if (features := reading.arrays.pop("features", None)) is not None:
+            unusual = np.resize(
+                np.argsort(-reading.arrays["novelty"], None), min(CELLS, job.tiling.cells)
+            )
+            cells.append(features.reshape(-1, features.shape[2])[unusual].astype(np.float16))
+        reading.arrays.pop("detail_features", None)
+    samples = [
+        np.asarray(Photo(kept[f"image_{n}"].tobytes()).decode().convert("RGB")) for n in range(3)
+    ]
+    return kept | {"cells": np.array(cells)} | drift.baseline(readings, samples, read)
+
+
+def _spread_and_worst(scores: Sequence[float]) -> list[int]:
+    """The median first, then others around it, then the worst."""
     order = np.argsort(scores)
-    spread = order[np.linspace(0, len(order) - 1, TYPICAL_IMAGES).astype(int)]
-    return list(dict.fromkeys(map(int, [order[len(order) // 2], *spread, *order[-WORST_IMAGES:]])))
+    spread = np.linspace(0, len(order) - 1, TYPICAL_IMAGES).astype(int)
+    central = sorted([len(order) // 2, *spread], key=lambda rank: abs(rank - len(order) // 2))
+    return list(dict.fromkeys(map(int, [*order[central], *order[-WORST_IMAGES:]])))
 
 
-def small_copy(frame: Frame) -> np.ndarray:
+def _small_copy(frame: Frame) -> np.ndarray:
     """The bytes of a JPEG of the frame, of bounded size."""
     image, file = frame.image, io.BytesIO()
     scale = min(1.0, math.sqrt(IMAGE_PIXELS / (image.width * image.height)))
-    size = max(8, round(image.width * scale)), max(8, round(image.height * scale))
+    size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
     image.resize(size, Image.Resampling.BICUBIC).save(file, "JPEG", quality=95, subsampling=0)
     return np.frombuffer(file.getvalue(), np.uint8)
-
-
-def tables(held_out: Sequence[HeldOut], names: Sequence[str]) -> dict[str, np.ndarray]:
-    """A row for each calibration image."""
-    text = "\0".join(names[row.image] for row in held_out).encode(errors="backslashreplace")
-    return {
-        "names": np.frombuffer(text, np.uint8),
-        "looks": np.array([astuple(row.look) for row in held_out], np.float32),
-        **{
-            f"score_{head}": np.array([row.scores[head] for row in held_out], np.float32)
-            for head in held_out[0].scores
-        },
-    }
-
-
-def features(sample: Sample, images: Sequence[int]) -> dict[str, np.ndarray]:
-    """Trunk features of patches from the calibration images, with the row that each belongs to."""
-    rows = np.full(len(sample.thumbnails), -1)
-    rows[list(images)] = np.arange(len(images))
-    owners = rows[sample.patches.images.numpy()]
-    usable = np.flatnonzero(owners >= 0)
-    chosen = usable[:: math.ceil(len(usable) / PATCHES)]
-    return {"patches": sample.patches.values.numpy()[chosen], "patch_rows": owners[chosen]}

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from models.detector import GRID, pool
+from models.disturbances import shifted
 from models.fitting.defects import with_defects
-from models.fitting.survey import thumbnail
 from models.frames import Frame
-from models.runner import Runner, inputs
+from models.network import GRID, pool
+from models.runner import inputs
 from models.tiling import Plan, Tile
-from models.trunks import halved
+from models.trunks import Trunk, halved
 
 PATCHES = 60_000
 GRIDS = 256
@@ -36,11 +36,11 @@ class Rows:
         return self.values[rows[torch.randperm(len(rows))[:most]]]
 
 
-class _Collector:
+class Collector:
     """Fills one buffer: thousands of small tensors between large ones would fragment the heap."""
 
-    def __init__(self, capacity: int, *shape: int) -> None:
-        self._values = torch.empty(capacity, *shape, dtype=torch.float16)
+    def __init__(self, capacity: int, *shape: int, dtype: torch.dtype = torch.float16) -> None:
+        self._values = torch.empty(capacity, *shape, dtype=dtype)
         self._images = torch.empty(capacity, dtype=torch.long)
         self._count = 0
 
@@ -61,7 +61,7 @@ class Sample:
     thumbnails: np.ndarray
 
 
-class _Quota:
+class Quota:
     """Spreads a total evenly over a known number of turns."""
 
     def __init__(self, total: int, turns: int) -> None:
@@ -72,26 +72,21 @@ class _Quota:
         return self._turn * self._total // self._turns - before
 
 
-def _shifted(pixels: np.ndarray, offset: np.ndarray) -> np.ndarray:
-    matrix = np.c_[np.eye(2), offset]
-    return cv2.warpAffine(pixels, matrix, pixels.shape[1::-1], borderMode=cv2.BORDER_REFLECT)
-
-
 def sample(
-    frames: Iterable[Frame], plans: list[Plan], runner: Runner, seed: int, halve: bool = False
+    frames: Iterable[Frame], plans: list[Plan], trunk: Trunk, seed: int, halve: bool = False
 ) -> Sample:
-    trunk, rng = runner.detector.trunk, np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
     tiles, width = sum(len(plan.places) for plan in plans), trunk.config.features
     views = max(1, round(LEAST_TILES / tiles))
-    patches, flaws = _Collector(PATCHES, width), _Collector(PATCHES // 8, width)
-    grids = _Collector(GRIDS, GRID, GRID, width)
-    patch_quota, flaw_quota = _Quota(PATCHES, tiles * views), _Quota(FLAWED_TILES, tiles * views)
-    grid_quota = _Quota(GRIDS, len(plans) * views)
+    patches, flaws = Collector(PATCHES, width), Collector(PATCHES // 8, width)
+    grids = Collector(GRIDS, GRID, GRID, width)
+    patch_quota, flaw_quota = Quota(PATCHES, tiles * views), Quota(FLAWED_TILES, tiles * views)
+    grid_quota = Quota(GRIDS, len(plans) * views)
     thumbnails = []
 
     def features(pixels: np.ndarray) -> Tensor:
         with torch.inference_mode():
-            batch = torch.tensor(pixels, device=runner.device)[None]
+            batch = torch.tensor(pixels, device=trunk.position.device)[None]
             cells: Tensor = trunk(halved(batch) if halve else batch)
         return cells.cpu()
 
@@ -106,13 +101,13 @@ def sample(
         flaws.add(some(cells[torch.from_numpy(changed)], PATCHES // 8 // FLAWED_TILES), image)
 
     for image, frame in enumerate(frames):
-        thumbnails.append(thumbnail(frame.image))
+        thumbnails.append(frame.thumbnail.ravel())
         for view in range(views):
             reach = math.ceil(frame.plan.cell / 4) if view else 0
             offset = rng.integers(-reach, reach + 1, 2)
             grid = torch.zeros(1, GRID, GRID, width)
             for tile in map(frame.tile, range(len(frame))):
-                cells = features(_shifted(tile.pixels, offset) if view else tile.pixels)
+                cells = features(shifted(tile.pixels, *offset) if view else tile.pixels)
                 n = cells.shape[1] // (tile.rows.stop - tile.rows.start)  # Patches to a cell.
                 grid += pool(cells, *(s.repeat_interleave(n, 2) / n for s in inputs([tile])[1:]))
                 patches.add(some(cells.flatten(0, 2), patch_quota.take()), image)

@@ -6,14 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from models.datasets import opened
-from models.images import BIT_DEPTHS, Photo
+from models.images import Photo
 
-THUMBNAIL = 32
 NEIGHBOURS = 8
 
 
@@ -26,20 +24,14 @@ class Survey:
 
 def survey(files: Iterable[Path]) -> Survey:
     found: dict[bytes, tuple[Path, tuple[int, int]]] = {}
-    peak = -1
+    depths = set()
     for file in files:
         with opened(file) as data:
             photo = Photo(data)
             found.setdefault(hashlib.sha256(data).digest(), (file, (photo.width, photo.height)))
-            if photo.deep and not photo.white:
-                peak = max(peak, int(photo.samples().max()))
-    bit_depth = next(bits for bits in BIT_DEPTHS if peak < 2**bits) if peak >= 0 else None
-    return Survey([f for f, _ in found.values()], [size for _, size in found.values()], bit_depth)
-
-
-def thumbnail(image: Image.Image) -> np.ndarray:
-    small = image.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BOX).convert("L")
-    return np.asarray(small).ravel()
+            depths.add(photo.bits_in_use() or 0)
+    sizes = [size for _, size in found.values()]
+    return Survey([file for file, _ in found.values()], sizes, max(depths, default=0) or None)
 
 
 def duplicate_groups(thumbnails: np.ndarray) -> np.ndarray:

@@ -39,6 +39,7 @@ def train_heads(
         features=width,
         directions=min(config.directions, width),
         centres=min(config.centres, max(1, len(patches) // 4)),
+        detail_centres=min(config.detail_centres, max(1, len(patches) // 4)),
         layouts=len(grids),
     )
     heads = Heads(config, patches.shape[1])
@@ -53,7 +54,9 @@ def train_heads(
     _place_grid(heads.layout, grids, each=True)
     _place_grid(heads.positions, grids, each=False)
     if heads.detail and detail:
-        good, exemplars = _cover(heads.project_detail, detail.patches.of(chosen), config.centres)
+        good, exemplars = _cover(
+            heads.project_detail, detail.patches.of(chosen), config.detail_centres
+        )
         flawed = _apply(heads.project_detail, detail.flaws.of(chosen))
         _train_flaw(heads.detail, good, flawed, exemplars, training)
     return heads, config
@@ -72,7 +75,7 @@ def _cover(projection: nn.Linear, patches: Tensor, centres: int) -> tuple[Tensor
     return good, good[_farthest_points(good[:CANDIDATES], centres)]
 
 
-def _spectrum(x: Tensor, floor: float) -> tuple[Tensor, Tensor]:
+def spectrum(x: Tensor, floor: float) -> tuple[Tensor, Tensor]:
     """Variances about zero, rising and raised by `floor` of their mean, and their axes as rows."""
     moments = torch.zeros(x.shape[1], x.shape[1])
     for part in x.split(CHUNK):
@@ -85,9 +88,7 @@ def _spectrum(x: Tensor, floor: float) -> tuple[Tensor, Tensor]:
 def _half_whiten(layer: nn.Linear, x: Tensor) -> None:
     """PCA halfway to white: rare directions gain a voice without noise drowning the rest."""
     mean = x.mean(0, dtype=torch.float32)
-    variances, axes = (
-        part[-layer.out_features :] for part in _spectrum(x - mean.to(x.dtype), 1e-3)
-    )
+    variances, axes = (part[-layer.out_features :] for part in spectrum(x - mean.to(x.dtype), 1e-3))
     layer.weight.copy_(axes * variances[:, None] ** -0.25 / variances.sqrt().mean().sqrt())
     layer.bias.copy_(-layer.weight @ mean)
 
@@ -158,11 +159,11 @@ def _train_flaw(
     """
     flawed = flawed if len(flawed) else good[:1]
     exemplars = _refined(exemplars, good)
-    variances, axes = _spectrum(_residuals(good[-CANDIDATES // 2 :], exemplars), 1e-2)
+    variances, axes = spectrum(_residuals(good[-CANDIDATES // 2 :], exemplars), 1e-2)
     white = axes * variances[:, None] ** -0.5
     encoder, layer = cast(nn.Linear, svdd.encoder), cast(nn.Linear, svdd.layers[0].linear)
     residuals = product(_residuals(flawed, exemplars), white)
-    gains, axes = (part[-encoder.out_features :] for part in _spectrum(residuals, 1e-2))
+    gains, axes = (part[-encoder.out_features :] for part in spectrum(residuals, 1e-2))
     metric = axes * gains[:, None] ** 0.5 @ white
     encoder.weight.copy_(metric * _to_reach(product(good[:CHUNK], metric)))
     layer.weight.copy_(torch.eye(encoder.out_features))
@@ -185,7 +186,7 @@ def _place_grid(svdd: GridSVDD, grids: Tensor, each: bool) -> None:
     pooled = svdd.pool(grids)
     svdd.origin.copy_(pooled.mean(0))
     spread = (pooled - svdd.origin).flatten(0, 1)
-    variances, axes = _spectrum(spread, 0.1)
+    variances, axes = spectrum(spread, 0.1)
     white = axes * variances[:, None] ** -0.5
     # Scaled by the features, not by their spread: aligned parts vary so little that any real
     # change would otherwise land on the ball's edge.

@@ -52,13 +52,29 @@ class NearestCentre(nn.Module):
         self.space, self.groups = space, groups
         self.search = nn.Linear(dimensions + 1, groups * centres).requires_grad_(False)
 
-    @torch.no_grad()
+    @property
+    def count(self) -> int:
+        return len(self.search.weight) // self.groups
+
+    def _rows(self, centres: Tensor) -> tuple[Tensor, Tensor]:
+        centres = centres.detach().reshape(self.groups, -1, centres.shape[-1])
+        room = self.space.room(centres)
+        return torch.cat([-2 * centres, torch.ones_like(room)], -1) / room, square(centres) / room
+
+    def _set(self, weight: Tensor, bias: Tensor) -> None:
+        self.search.weight = nn.Parameter(weight.flatten(0, 1), requires_grad=False)
+        self.search.bias = nn.Parameter(bias.flatten(), requires_grad=False)
+
     def place(self, centres: Tensor) -> None:
         """Takes [centres, d] or [groups, centres, d]."""
-        centres = centres.flatten(0, -2)
-        room = self.space.room(centres)
-        self.search.weight.copy_(torch.cat([-2 * centres, torch.ones_like(room)], -1) / room)
-        self.search.bias.copy_((square(centres) / room).squeeze(-1))
+        self._set(*self._rows(centres))
+
+    def add(self, centres: Tensor) -> None:
+        known = (
+            part.view(self.groups, self.count, -1)
+            for part in (self.search.weight, self.search.bias)
+        )
+        self._set(*(torch.cat(pair, 1) for pair in zip(known, self._rows(centres), strict=True)))
 
     def forward(self, x: Tensor) -> Tensor:
         gaps = self.search(torch.cat([x, square(x)], -1))

@@ -79,6 +79,10 @@ class Space:
         """2 artan_k ‖-x ⊕ y‖."""
         return 2 * self.artan(norm(self.add(-x, y))).squeeze(-1)
 
+    def geodesic(self, x: Tensor, y: Tensor, t: Tensor) -> Tensor:
+        """x ⊕ t ⊗ (-x ⊕ y), for each t from 0 at x to 1 at y."""
+        return self.add(x, self.exp0(t[:, None] * self.log0(self.add(-x, y))))
+
     def moments(self, x: Tensor) -> Tensor:
         """(λx, λ - 1), the point on the hyperboloid or sphere. Sums of these give barycentres."""
         conformal = 2 / self.room(x)

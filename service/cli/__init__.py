@@ -5,7 +5,7 @@ import sys
 import typer
 
 from models.errors import GyroscanError
-from service.cli import demo, fit, score, serve, versions
+from service.cli import demo, explore, fit, score, segment, serve, slides, tuning, versions
 
 app = typer.Typer(
     help="Visual inspection from photographs of good parts.",
@@ -14,8 +14,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo.demo, fit.fit, score.evaluate, score.score, serve.serve, versions.rules):
-    app.command()(command)
+app.command()(demo.demo)
+app.command()(fit.fit)
+app.command()(score.evaluate)
+app.command()(score.score)
+app.command()(serve.serve)
+# --good and --bad each take many files, which only an argument can.
+app.command(context_settings={"ignore_unknown_options": True})(tuning.teach)
+app.command()(tuning.rules)
+app.command()(tuning.report)
+app.command()(segment.segment)
+app.command()(explore.disc)
+app.command()(explore.interpolate)
+app.add_typer(slides.app, name="slide")
 app.add_typer(versions.app, name="models")
 
 

@@ -18,8 +18,8 @@ def demo(
     from PIL import Image
 
     from models.fitting.fit import fit
-    from models.model import Rules
     from models.presets import PRESETS
+    from models.rules import Rules
     from models.synthetic import flange
     from service.launch import served
 

@@ -1,3 +1,5 @@
+import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -8,6 +10,7 @@ from service.cli.shared import TrunkWeights, announce, progress
 from service.store import Store, check_name
 
 if TYPE_CHECKING:
+    from models.fitting.fit import Fitted
     from models.model import Spec
 
 
@@ -15,11 +18,15 @@ def fit(
     good_dir: Annotated[Path, typer.Argument(help="Photographs of good parts; subfolders count.")],
     name: Annotated[str, typer.Option(help="The model's name.")],
     preset: Annotated[
-        Literal["fast", "balanced", "accurate"], typer.Option(help="Time against accuracy.")
+        Literal["fast", "balanced", "accurate", "paper"],
+        typer.Option(help="Time against accuracy."),
     ] = "balanced",
     false_reject_rate: Annotated[
-        float, typer.Option(help="The share of good parts that may be rejected.")
-    ] = 0.01,
+        float | None,
+        typer.Option(
+            help="The share of good parts that may be rejected. [default: 0.01; paper: 0.1]"
+        ),
+    ] = None,
     smallest_defect: Annotated[
         float | None,
         typer.Option(
@@ -43,6 +50,16 @@ def fit(
     seed: Annotated[
         int, typer.Option(min=0, help="The same seed and images give the same model.")
     ] = 0,
+    epochs: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N|N,N,N",
+            help="For paper: of the SP-VAE, the autoencoder and the SVDD. [default: 250,350,150]",
+        ),
+    ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="For paper: go on from where this name's fit stopped.")
+    ] = False,
 ) -> None:
     """Fit and calibrate a model on good images alone, and store it as a new version."""
     from models.datasets import image_files
@@ -57,28 +74,41 @@ def fit(
         )
 
     from models.fitting.fit import fit as fit_model
-    from models.model import Rules
-    from models.presets import PRESETS
+    from models.paper.learner import Schedule
+    from models.presets import PAPER, PRESETS, Preset
+    from models.rules import Rules
 
+    chosen: Preset = PRESETS.get(preset, PAPER)
+    if preset != "paper" and (epochs or resume):
+        raise GyroscanError("--epochs and --resume belong to --preset paper")
+    if epochs:
+        chosen = replace(PAPER, schedule=Schedule.parse(epochs))
+    run_folder = Store().run_folder(name, resume) if preset == "paper" else None
     fitted = fit_model(
         files,
-        PRESETS[preset].adapted(smallest_defect, curvature),
-        Rules(false_reject_rate),
+        chosen.adapted(smallest_defect, curvature),
+        Rules(chosen.false_reject_rate if false_reject_rate is None else false_reject_rate),
         trunk_weights=trunk_weights,
         bit_depth=bit_depth,
         device=device,
         seed=seed,
         keep_outliers=keep_outliers,
+        run_folder=run_folder,
         progress=progress,
     )
-    version = Store().add(name, fitted.model)
+    keep(name, fitted, len(files))
+    if run_folder:
+        shutil.rmtree(run_folder, ignore_errors=True)
 
-    spec = fitted.model.spec
+
+def keep(name: str, fitted: "Fitted", images: int) -> None:
+    """Stores the model, and says what it can promise."""
+    version, spec = Store().add(name, fitted.model), fitted.model.spec
     copies = f", of which {fitted.copies} repeat others and count once" if fitted.copies else ""
-    typer.echo(f"Fitted on {len(files)} images{copies}.")
+    typer.echo(f"Fitted on {images} images{copies}.")
     if spec.bit_depth:
         typer.echo(f"16-bit files are read as coming from a {spec.bit_depth}-bit camera.")
-    if not smallest_defect:
+    if not spec.tiling.smallest_defect:
         reach = spec.tiling.plan(*spec.frame_size).smallest_defect
         typer.echo(
             f"Defects under about {reach:.0f} px may be missed; --smallest-defect sets this."

@@ -26,6 +26,15 @@ TrunkWeights = Annotated[
 ]
 
 
+def _png(file: Path) -> Path:
+    if file.suffix.lower() != ".png":
+        raise typer.BadParameter("the name must end in .png")
+    return file
+
+
+Png = Annotated[Path, typer.Option(callback=_png, help="The PNG file to write.")]
+
+
 def progress(items: Iterable[Any], label: str, total: int) -> Iterable[Any]:
     """A bar on a terminal, and otherwise one line, on standard error."""
     with typer.progressbar(items, total, label, file=sys.stderr, show_pos=True) as bar:

@@ -1,12 +1,10 @@
 import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from models.errors import BadModel, GyroscanError
-from service.cli.fit import promise
 from service.cli.shared import AsJson, Reference, announce, inspector_for
 from service.store import Store, Version
 
@@ -16,6 +14,9 @@ app = typer.Typer(
 
 
 def _check(version: Version) -> None:
+    if version.is_segmenter:
+        version.load_segmenter()
+        return
     inspector = inspector_for(version)
     try:
         inspector.check()
@@ -31,8 +32,9 @@ def list_(as_json: AsJson = False) -> None:
         row = {"name": version.name, "version": version.version, "active": store.is_active(version)}
         try:
             spec = version.manifest(verify=False)["spec"]
-            row |= {"preset": spec["preset"], "images": spec["images"]}
-            detail = f"{spec['preset']}, {spec['images']} images"
+            size = "clusters" if version.is_segmenter else "images"
+            row |= {"preset": spec["preset"], size: spec[size]}
+            detail = f"{spec['preset']}, {spec[size]} {size}"
         except BadModel as error:
             detail = row["error"] = str(error)
         rows.append(row)
@@ -76,24 +78,3 @@ def activate(
     _check(version)
     Store().activate(version)
     typer.echo(f"{version} is active.")
-
-
-def rules(
-    name: Reference,
-    false_reject_rate: Annotated[
-        float | None, typer.Option(help="The share of good parts that may be rejected.")
-    ] = None,
-    threshold: Annotated[float | None, typer.Option(help="Reject scores above this.")] = None,
-) -> None:
-    """Store a version with another threshold, without fitting again."""
-    if (false_reject_rate is None) == (threshold is None):
-        raise GyroscanError("give either --false-reject-rate or --threshold")
-    version = Store().find(name)
-    model = version.load()
-    changed = replace(model.spec.rules, threshold=threshold)
-    if false_reject_rate is not None:
-        changed = replace(changed, false_reject_rate=false_reject_rate)
-    spec = replace(model.spec, rules=changed)
-    stored = Store().add(version.name, replace(model, spec=spec))
-    typer.echo(promise(spec))
-    announce(stored)

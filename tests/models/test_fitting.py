@@ -11,10 +11,10 @@ from PIL import Image
 
 from models.datasets import image_files
 from models.errors import BadFolder, UnreadableImage
+from models.fitting import feature_learner, sampling
 from models.fitting import fit as fitting
-from models.fitting import sampling
 from models.inspection import Inspector
-from models.model import Rules
+from models.rules import Rules
 from models.synthetic import flange
 from models.tiling import Tiling
 from tests.support import TINY, decode, encode, fit_tiny, good, stained, write_images
@@ -36,8 +36,8 @@ def test_unseen_good_parts_are_rejected_at_about_the_chosen_rate(tmp_path, tiny_
 
 def test_each_image_is_calibrated_by_heads_that_never_saw_it(good_files, tiny_trunk, monkeypatch):
     seen, scored = [], []
-    train, held_out = fitting.train_heads, fitting.evidence.HeldOut.of
-    monkeypatch.setattr(fitting, "train_heads", lambda *a: seen.append(a[1]) or train(*a))
+    train, held_out = feature_learner.train_heads, fitting.evidence.HeldOut.of
+    monkeypatch.setattr(feature_learner, "train_heads", lambda *a: seen.append(a[1]) or train(*a))
     monkeypatch.setattr(
         fitting.evidence.HeldOut,
         "of",
@@ -106,10 +106,12 @@ def test_a_12_bit_camera_fits_like_its_8_bit_twin(tmp_path, tiny_trunk):
 
 
 def test_the_sample_does_not_grow_with_images_or_tiles(good_files, tiny_trunk, monkeypatch):
-    samples, take = [], fitting.sample
+    samples, take = [], feature_learner.sample
     monkeypatch.setattr(sampling, "PATCHES", 3000)
     monkeypatch.setattr(sampling, "GRIDS", 12)
-    monkeypatch.setattr(fitting, "sample", lambda *a: samples.append(take(*a)) or samples[-1])
+    monkeypatch.setattr(
+        feature_learner, "sample", lambda *a: samples.append(take(*a)) or samples[-1]
+    )
     fit_tiny(good_files[:24], tiny_trunk, tiling=Tiling(cells=64, smallest_defect=6))
     (sample,) = samples
     assert len(sample.patches.values) == 3000 and len(sample.grids.values) == 12
@@ -118,7 +120,7 @@ def test_the_sample_does_not_grow_with_images_or_tiles(good_files, tiny_trunk, m
 
 def test_the_detail_head_maps_a_tiled_frame_at_twice_the_resolution(good_files, tiny_trunk):
     tiling = Tiling(cells=196, cell=28, tile_side=10, max_zoom=4)
-    preset = replace(TINY, tiling=tiling, heads=replace(TINY.heads, detail=True))
+    preset = replace(TINY, tiling=tiling, heads=replace(TINY.heads, detail_centres=200))
     model = fitting.fit(good_files[:8], preset, Rules(), trunk_weights=tiny_trunk).model
     result = Inspector(model, "cpu").inspect(stained(0))
     detail = result.reading.arrays["detail"]
@@ -136,7 +138,7 @@ def test_a_model_keeps_what_it_was_calibrated_on(tiny_model):
     fused = [tiny_model.spec.fusion.fuse(row) for row in rows]
     assert fused == pytest.approx(tiny_model.spec.calibration.scores, abs=1e-3)
     assert evidence["looks"].shape == (40, 5)
-    assert set(evidence["patch_rows"]) == set(range(40))
+    assert evidence["cells"].shape == (40, 64, 24)
     assert 16 <= len(evidence["image_rows"]) <= 25
     assert decode(evidence["image_0"].tobytes()).shape[2] == 3
 

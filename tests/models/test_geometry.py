@@ -45,6 +45,8 @@ def test_operations_match_geoopt(k, d, seed):
     assert_close(space.exp0(v), manifold.expmap0(v))
     assert_close(space.log0(x), manifold.logmap0(x))
     assert_close(space.distance(x, y), manifold.dist(x, y))
+    t = torch.linspace(0, 1, 5).double()
+    assert_close(space.geodesic(x[0], y[0], t), manifold.geodesic(t[:, None], x[0], y[0]))
     assert_close(space.barycentre(x), manifold.weighted_midpoint(x, reducedim=[0]))
 
 

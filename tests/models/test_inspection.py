@@ -12,8 +12,9 @@ from PIL import Image
 from models.fitting.fit import fit
 from models.images import Photo
 from models.inspection import TOLERANCE, Inspector
-from models.model import Model, Rules
+from models.model import Model
 from models.presets import PRESETS
+from models.rules import Rules
 from models.synthetic import flange
 from tests.support import encode, good, stained, write_images
 

@@ -7,7 +7,6 @@ from torch import nn
 from models import dense, trunks
 from models.errors import BadModel
 from models.geometry.space import geoopt
-from models.presets import SMALL
 from models.sp_vae import SPVAE, SPVAEConfig
 from models.svdd import SVDD, SVDDConfig
 
@@ -82,7 +81,7 @@ def test_svdd_with_one_centre_tightens_without_collapse(k):
 def test_trunk_matches_timm_on_the_pretrained_weights():
     import timm
 
-    file = SMALL.fetch()
+    file = trunks.SMALL.fetch()
     theirs = timm.create_model(
         "vit_small_patch14_reg4_dinov2", checkpoint_path=str(file), dynamic_img_size=True
     ).eval()

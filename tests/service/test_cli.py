@@ -12,23 +12,8 @@ from PIL import Image
 
 from loadtests.rig import workers
 from models import checkpoint
-from service.cli import main
 from service.launch import free_port, served
 from tests.support import ROOT, good, gyroscan, require, stained
-
-
-@pytest.fixture
-def run(home, monkeypatch, capsys):
-    """Runs the command in this process. Returns its output, and its error message if it failed."""
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["gyroscan", *map(str, arguments)])
-        with pytest.raises(SystemExit) as end:
-            main()
-        return capsys.readouterr().out, end.value.code or None
-
-    monkeypatch.setenv("BENTOML_HOME", str(home))
-    return call
 
 
 @pytest.fixture

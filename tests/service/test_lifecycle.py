@@ -7,7 +7,6 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
@@ -17,7 +16,7 @@ import numpy as np
 from loadtests.load import Client, Reply, back_to_back, unseen
 from loadtests.rig import haproxy, metric, workers
 from models import checkpoint
-from models.model import Rules
+from models.rules import Rules
 from service.launch import served
 from service.store import Store
 from tests.support import ROOT, decode, encode, eventually, good, require, stained
@@ -38,7 +37,7 @@ def under_load(port, headers=None):
 
 
 def with_threshold(model, threshold):
-    return replace(model, spec=replace(model.spec, rules=Rules(threshold=threshold)))
+    return model.with_rules(Rules(threshold=threshold))
 
 
 def test_versions_change_under_load_and_a_damaged_one_is_refused(home, store, tiny_model, tmp_path):

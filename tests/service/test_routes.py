@@ -173,7 +173,7 @@ def test_each_inspection_is_one_log_line(server):
 def test_models_and_the_docs_page_need_nothing_from_outside(server):
     (model,) = server.client.get("/models").json()["models"]
     assert model["name"] == "flange" and model["false_reject_rate"] == pytest.approx(0.0005)
-    page = server.client.get("/", follow_redirects=True)
+    page = server.client.get("/docs")
     assert "swagger-ui-bundle.js" in page.text and "://" not in page.text
     assert server.client.get("/docs/swagger-ui-bundle.js").is_success
 

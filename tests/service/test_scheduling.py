@@ -14,6 +14,7 @@ from service import stations as stations_module
 from service.capacity import Backlog, Memory, Work
 from service.errors import Overloaded, Unavailable
 from service.settings import Settings
+from service.station import Inspecting
 from service.stations import Stations
 from service.worker import Worker
 from tests.support import encode, good
@@ -38,7 +39,7 @@ class Held:
 async def working(store, reference="flange"):
     worker = Worker(Settings(), Stations(store, [reference], "cpu", None), threads=2)
     await worker.start()
-    station = worker.stations.choose(None)
+    station = worker.stations.choose(None, Inspecting)
     held = Held(station.inspector.runner)
     try:
         yield worker, station, held

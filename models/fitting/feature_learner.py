@@ -1,0 +1,36 @@
+"""Learns heads on a frozen trunk."""
+
+import numpy as np
+import torch
+
+from models import trunks
+from models.cuda_runner import runner_for
+from models.detector import FeatureDetector, FeatureNetwork, Heads, HeadsConfig
+from models.fitting.job import Job, Trained
+from models.fitting.sampling import Sample, sample
+from models.fitting.training import Training, train_heads
+
+
+class FeatureLearner:
+    def __init__(
+        self, job: Job, taps: tuple[int, ...], heads: HeadsConfig, training: Training
+    ) -> None:
+        trunk = trunks.pretrained(job.trunk_weights or trunks.SMALL.fetch(), taps)
+        self._trunk, self._heads, self._training = trunk.config, heads, training
+        self._weights = trunk.state_dict(prefix="trunk.")
+        runner_for(
+            FeatureDetector(trunk, Heads(heads, trunk.config.features)), job.device
+        )  # Readies it.
+
+        def read(label: str, halve: bool) -> Sample:
+            return sample(job.all_frames(label), job.plans(), trunk, job.seed, halve)
+
+        self._sample = read("Reading images", halve=heads.detail)
+        self._detail = read("Reading their detail", halve=False) if heads.detail else None
+        self.thumbnails = self._sample.thumbnails
+
+    def train(self, images: np.ndarray) -> Trained:
+        chosen = torch.from_numpy(images)
+        heads, config = train_heads(self._sample, chosen, self._heads, self._training, self._detail)
+        weights = self._weights | heads.state_dict(prefix="heads.")
+        return Trained(FeatureNetwork(self._trunk, config), weights)

@@ -1,0 +1,56 @@
+"""What a fit works on, and what it asks of the learner for a kind of network."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from models.detector import FeatureNetwork
+from models.errors import or_raise
+from models.fitting.survey import Survey
+from models.frames import Frame, open_frames
+from models.network import Tensors
+from models.paper.detector import PaperNetwork
+from models.tiling import Plan, Tiling
+
+Progress = Callable[[Iterable[Any], str, int], Iterable[Any]]
+
+
+@dataclass(frozen=True)
+class Job:
+    found: Survey
+    tiling: Tiling
+    bit_depth: int | None
+    device: str
+    seed: int
+    progress: Progress
+    trunk_weights: Path | None
+    run_folder: Path | None
+
+    def plans(self) -> list[Plan]:
+        return [self.tiling.plan(*size) for size in self.found.sizes]
+
+    def frames(self, images: Iterable[int]) -> Iterator[Frame]:
+        files = [self.found.files[image] for image in images]
+        return map(or_raise, open_frames(files, self.tiling, self.bit_depth))
+
+    def all_frames(self, label: str) -> Iterable[Frame]:
+        count = len(self.found.files)
+        return self.progress(self.frames(range(count)), label, count)
+
+
+@dataclass(frozen=True)
+class Trained:
+    network: FeatureNetwork | PaperNetwork
+    weights: Tensors
+
+
+class Learner(Protocol):
+    """Has read every image once."""
+
+    thumbnails: np.ndarray
+
+    def train(self, images: np.ndarray) -> Trained:
+        """A network that has seen only the images that are marked true."""

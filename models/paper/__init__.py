@@ -1,0 +1,1 @@
+"""The manifold paper's own networks, trained on pixels."""

@@ -1,0 +1,60 @@
+"""A long training's state on disk, so that it can be stopped and resumed."""
+
+import time
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from models.errors import GyroscanError
+
+SAVE_SECONDS = 60
+
+
+class Run:
+    """One phase's module and optimiser. Whatever else must survive is a buffer of the module."""
+
+    def __init__(
+        self, file: Path | None, identity: str, module: nn.Module, optimiser: torch.optim.Optimizer
+    ) -> None:
+        self._file, self._identity = file, identity
+        self._module, self._optimiser = module, optimiser
+        self._saved = time.monotonic()
+
+    def resume(self) -> int:
+        """The number of epochs that are already done."""
+        if not (self._file and self._file.exists()):
+            return 0
+        with safe_open(self._file, "pt") as opened:
+            notes = opened.metadata()
+        if notes["identity"] != self._identity:
+            raise GyroscanError("the fit to resume had other images or options")
+        tensors = load_file(self._file)
+        self._module.load_state_dict(
+            {name: tensors.pop(name) for name in self._module.state_dict()}
+        )
+        state = self._optimiser.state_dict()
+        for name, tensor in tensors.items():
+            index, key = name.split("/")
+            state["state"].setdefault(int(index), {})[key] = (
+                tensor.item() if key == "step" else tensor
+            )
+        self._optimiser.load_state_dict(state)
+        return int(notes["epochs"])
+
+    def save(self, epochs: int, now: bool = False) -> None:
+        if not self._file or not (now or time.monotonic() > self._saved + SAVE_SECONDS):
+            return
+        tensors = self._module.state_dict()
+        for index, entries in self._optimiser.state_dict()["state"].items():
+            tensors |= {f"{index}/{key}": torch.as_tensor(value) for key, value in entries.items()}
+        self._file.parent.mkdir(parents=True, exist_ok=True)
+        partial, notes = (
+            self._file.with_suffix(".partial"),
+            {"identity": self._identity, "epochs": str(epochs)},
+        )
+        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, partial, notes)
+        partial.replace(self._file)
+        self._saved = time.monotonic()

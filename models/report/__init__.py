@@ -1,0 +1,1 @@
+"""The commissioning report: what a model can be trusted with."""

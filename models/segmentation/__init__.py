@@ -1,0 +1,1 @@
+"""Unsupervised segmentation of tissue into regions."""

@@ -1,0 +1,169 @@
+"""Corrects a model from a few images, without its training folder."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+
+from models.calibration import location_and_spread
+from models.detector import FeatureDetector, FeatureNetwork, Likeness
+from models.errors import GyroscanError, naming
+from models.fitting.training import spectrum
+from models.geometry.layers import NearestCentre
+from models.inspection import Inspection, Inspector
+from models.model import Model
+
+UNUSUAL = 0.3  # Heat from which a good lesson's cell becomes a centre.
+MOST_CELLS = 64  # Of one good lesson.
+MOST_BYTES = 256 * 2**20
+
+
+@dataclass(frozen=True)
+class Lesson:
+    name: str
+    image: bytes
+    bad: bool
+    mask: np.ndarray | None = None  # Where the defect is, if the model cannot tell.
+
+
+def lessons_of(model: Model) -> list[Lesson]:
+    return [
+        Lesson(
+            model.evidence[f"lesson_name_{n}"].tobytes().decode(),
+            model.evidence[f"lesson_{n}"].tobytes(),
+            bool(bad),
+        )
+        for n, bad in enumerate(model.evidence.get("lessons_bad", ()))
+    ]
+
+
+@torch.no_grad()
+def teach(
+    model: Model, new: Sequence[Lesson], device: str = "auto"
+) -> tuple[Model, list[Inspection]]:
+    """The corrected model, and its results on the new lessons. Every lesson so far must hold."""
+    detector, lessons = model.detector(), [*lessons_of(model), *new]
+    if not isinstance(detector, FeatureDetector):
+        raise GyroscanError("a model of --preset paper cannot be taught: fit it again")
+    if sum(len(lesson.image) for lesson in lessons) > MOST_BYTES:
+        raise GyroscanError(
+            f"a model keeps at most {MOST_BYTES >> 20} MiB of lessons: fit it again"
+        )
+    reader, defects = Inspector(model, device, with_features=True), []
+    for lesson in new:
+        with naming(lesson.name):
+            result = reader.inspect(lesson.image)
+            if result.reason:
+                raise GyroscanError(f"an uninspectable frame teaches nothing ({result.reason})")
+            heat = model.spec.fusion.heat(result.reading.arrays)
+            if lesson.bad:
+                defects.append(_defect(result, heat, lesson.mask))
+            else:
+                _admit(detector, result, heat)
+
+    taught = _with_weights(model, detector)
+    if defects:
+        taught = _with_defects(taught, torch.stack(defects))
+    inspector = Inspector(taught, device)
+    results = [inspector.inspect(lesson.image) for lesson in lessons]
+    for lesson, result in zip(lessons, results, strict=True):
+        if lesson.bad != (result.verdict != "pass"):
+            wrong = (
+                "the known defect {} would pass"
+                if lesson.bad
+                else "the good part {} would be rejected"
+            )
+            raise GyroscanError(f"nothing was taught, since {wrong.format(lesson.name)}")
+
+    evidence = taught.evidence | {"proof": np.array([inspector.proof_score()])}
+    evidence["lessons_bad"] = np.array([lesson.bad for lesson in lessons])
+    for n, lesson in enumerate(lessons):
+        evidence[f"lesson_{n}"] = np.frombuffer(lesson.image, np.uint8)
+        evidence[f"lesson_name_{n}"] = np.frombuffer(lesson.name.encode(errors="replace"), np.uint8)
+    return replace(taught, evidence=evidence), results[-len(new) :]
+
+
+def _on_grid(heat: np.ndarray, features: np.ndarray) -> np.ndarray:
+    return cv2.resize(heat, features.shape[1::-1], interpolation=cv2.INTER_AREA).ravel()
+
+
+def _admit(detector: FeatureDetector, result: Inspection, heat: np.ndarray) -> None:
+    """Makes centres of what is unusual in a good part.
+
+    More centres only bring good parts nearer, so the calibration still bounds false rejects.
+    """
+    heads, arrays = detector.heads, result.reading.arrays
+
+    def unusual(name: str) -> Tensor:
+        cells = _on_grid(heat, arrays[name])
+        chosen = np.argsort(-cells)[: np.clip((cells > UNUSUAL).sum(), 4, MOST_CELLS)]
+        return torch.from_numpy(arrays[name]).flatten(0, 1)[chosen]
+
+    places = heads.novelty.embed(unusual("features"))
+    if heads.excused:
+        heads.excused.add(places)
+    else:
+        heads.excused = NearestCentre(heads.novelty.space, places.shape[1], len(places))
+        heads.excused.place(places)
+    heads.flaw.centres.add(heads.flaw.embed(unusual("features")))
+    if heads.detail:
+        heads.detail.centres.add(heads.detail.embed(unusual("detail_features")))
+    for grid in (heads.layout, heads.positions):
+        grid.centres.add(grid.embed(torch.from_numpy(arrays["grid"])[None]).transpose(0, 1))
+
+
+def _defect(result: Inspection, heat: np.ndarray, mask: np.ndarray | None) -> Tensor:
+    """The features of the most unusual cell, within the mask if there is one."""
+    features = result.reading.arrays["features"]
+    cells = _on_grid(heat, features)
+    if mask is not None:
+        if mask.shape != (result.mask.height, result.mask.width) or not mask.any():
+            raise GyroscanError("its mask must be of the same size, and white on the defect")
+        cover = _on_grid(mask.astype(np.float32), features)
+        cells = np.where(cover >= cover.max() / 2, cells, -np.inf)
+    return torch.from_numpy(features).flatten(0, 1)[cells.argmax()]
+
+
+def _with_weights(model: Model, detector: FeatureDetector) -> Model:
+    network, heads = model.spec.network, detector.heads
+    assert isinstance(network, FeatureNetwork)
+    sizes = replace(
+        network.heads,
+        excused=heads.excused.count if heads.excused else 0,
+        detail_centres=heads.detail.centres.count if heads.detail else 0,
+        layouts=heads.layout.centres.count,
+        positions=heads.positions.centres.count,
+        defects=heads.taught.examples.out_features if heads.taught else 0,
+    )
+    spec = replace(model.spec, network=replace(network, heads=sizes))
+    return replace(model, spec=spec, weights=detector.state_dict())
+
+
+def _with_defects(model: Model, defects: Tensor) -> Model:
+    """Adds examples to the `taught` head, and calibrates again with that head voting.
+
+    The head is fitted to no good image, so the stored cells of good frames are unseen by it.
+    """
+    detector, spec = model.detector(), model.spec
+    assert isinstance(detector, FeatureDetector)
+    cells = torch.from_numpy(model.evidence["cells"]).float()  # [frames, cells, features]
+    variances, axes = spectrum(cells.flatten(0, 1), 0.1)
+    likeness = Likeness.of(axes * variances[:, None] ** -0.5, defects, detector.heads.taught)
+    detector.heads.taught = likeness
+    model = _with_weights(model, detector)
+
+    maps = likeness(cells)
+    peaks = maps.amax(1).numpy()
+    fusion = replace(
+        spec.fusion,
+        scales=spec.fusion.scales | {"taught": location_and_spread(peaks)},
+        floors=spec.fusion.floors | {"taught": maps.median().item()},
+    )
+    # Calibration images whose cells were not kept take the scores of those that were, in turn.
+    column = np.resize(peaks, len(spec.calibration.scores))
+    column[model.evidence["cell_rows"]] = peaks
+    spec, evidence = replace(model.spec, fusion=fusion), model.evidence | {"score_taught": column}
+    return replace(model, spec=spec, evidence=evidence).with_rules(spec.rules)

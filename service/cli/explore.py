@@ -1,0 +1,57 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from models.errors import or_raise
+from service.cli.shared import Png, Reference, progress
+from service.store import Store
+
+
+def disc(
+    name: Reference,
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Images or folders.")],
+    out: Png,
+    umap: Annotated[bool, typer.Option("--umap", help="Lay out by hyperbolic UMAP.")] = False,
+) -> None:
+    """Draw images as points on the Poincaré disc, coloured by their folders."""
+    import numpy as np
+
+    from models import exploring
+    from models.datasets import image_files
+    from models.inspection import Inspector
+    from service.settings import load_settings
+
+    model, files = Store().find(name).load(), [file for path in paths for file in image_files(path)]
+    results = Inspector(model, load_settings().device).inspect_files(files)
+    vae, svdd, tiled = [], [], False
+    for result in progress(results, "Embedding", len(files)):
+        reading = or_raise(result).reading
+        vae.append(reading.arrays["sp_vae_embedding"])
+        svdd.append(reading.arrays["svdd_embedding"])
+        tiled |= len(model.spec.tiling.plan(reading.width, reading.height).places) > 1
+    if umap:
+        drawn = exploring.hyperbolic_umap(np.stack(vae), model.spec.network.curvature)
+    else:
+        drawn = exploring.true_disc(model, np.stack(svdd), tiled) or exploring.Disc(
+            model.spec.projection(np.stack(vae)), "The SP-VAE, by the model's stored projection"
+        )
+    folders = [typer.format_filename(file.parent.name) for file in files]
+    exploring.disc_figure(drawn, folders).savefig(out, dpi=110)
+    typer.echo(f"{drawn.caption}: {out}")
+
+
+def interpolate(name: Reference, start: Path, end: Path, out: Png) -> None:
+    """Decode ten points between two images: the geodesic above, the straight line below."""
+    from PIL import Image
+
+    from models.datasets import opened
+    from models.exploring import interpolation
+    from models.images import Photo
+
+    photos = []
+    for file in (start, end):
+        with opened(file) as data:
+            photos.append(Photo(data))
+    Image.fromarray(interpolation(Store().find(name).load(), *photos)).save(out)
+    typer.echo(f"The geodesic is the upper row of {out}")

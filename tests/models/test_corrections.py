@@ -1,0 +1,117 @@
+"""Teaching and rules, on the pretrained trunk."""
+
+import cv2
+import numpy as np
+import pytest
+
+from models.errors import GyroscanError
+from models.images import Photo
+from models.inspection import Inspector
+from models.model import Model
+from models.rules import Rules, zones_from
+from models.synthetic import flange
+from models.teaching import Lesson, teach
+from tests.support import encode, good, stained
+
+
+def jpeg(pixels):
+    return encode(pixels, "JPEG", quality=92)
+
+
+def stamped(seed, scratched=False):
+    """A harmless mark that the training images lacked."""
+    pixels = flange(seed, scratched)
+    return jpeg(
+        cv2.putText(pixels, "B7", (20 + seed % 3, 45), cv2.FONT_HERSHEY_SIMPLEX, 1, (230,) * 3, 2)
+    )
+
+
+def speckled(seed, scratched=False):
+    return jpeg(cv2.circle(flange(seed, scratched), (40, 340), 4, (230, 230, 230), -1))
+
+
+def pitted(seed):
+    """So faint that the model usually misses it."""
+    return jpeg(cv2.circle(flange(seed), (190 + seed % 5, 275), 3, (132, 132, 132), -1))
+
+
+def ruled(model, **rules):
+    return model.with_rules(Rules(**rules))
+
+
+def verdicts(model, images):
+    inspector = Inspector(model, "cpu")
+    return [inspector.inspect(image).verdict for image in images]
+
+
+def test_good_lessons_clear_their_like_and_defects_are_still_found(real_model, tmp_path):
+    unseen = [stamped(seed) for seed in range(520, 526)]
+    assert set(verdicts(real_model, unseen)) == {"reject"}
+    taught, _ = teach(
+        real_model, [Lesson(f"{n}.jpg", stamped(500 + n), bad=False) for n in range(5)]
+    )
+    taught.save(tmp_path)
+    stored = Model.load(tmp_path, "it")
+    Inspector(stored, "cpu").check()
+    assert verdicts(stored, unseen).count("pass") >= 5
+    assert set(verdicts(stored, [stamped(seed, scratched=True) for seed in range(530, 534)])) == {
+        "reject"
+    }
+    assert stored.spec.threshold == real_model.spec.threshold
+
+
+def test_one_missed_defect_teaches_its_like(real_model):
+    pits = [pitted(seed) for seed in range(600, 640)]
+    first, *missed = (
+        pit
+        for pit, verdict in zip(pits, verdicts(real_model, pits), strict=True)
+        if verdict == "pass"
+    )
+    where = cv2.circle(np.zeros((384, 384), np.uint8), (192, 275), 6, 1, -1) > 0
+    taught, (result,) = teach(real_model, [Lesson("pit.jpg", first, bad=True, mask=where)])
+    assert result.verdict == "reject" and result.mask.pixels()[275, 192]
+    assert len(missed) >= 5 and verdicts(taught, missed).count("reject") >= len(missed) / 2
+    assert verdicts(taught, map(good, range(20))).count("pass") >= 18
+    assert taught.spec.calibration != real_model.spec.calibration
+
+
+def test_a_lesson_that_would_let_a_known_defect_pass_is_refused(tiny_model):
+    taught, _ = teach(tiny_model, [Lesson("stain.jpg", stained(0), bad=True)])
+    with pytest.raises(GyroscanError, match="nothing was taught"):
+        teach(taught, [Lesson("again.jpg", stained(0), bad=False)])
+    with pytest.raises(GyroscanError, match=r"the known defect stain\.jpg would pass"):
+        teach(ruled(taught, threshold=1e9), [Lesson("fine.jpg", good(0), bad=False)])
+    with pytest.raises(GyroscanError, match=r"dark\.png: an uninspectable"):
+        teach(taught, [Lesson("dark.png", encode(flange(0) // 20), bad=False)])
+
+
+def test_an_ignored_zone_hides_only_what_is_in_it(real_model):
+    zone = np.zeros((384, 384), np.uint8)
+    zone[:85, :110] = 255
+    inspector = Inspector(
+        ruled(real_model, ignore=zones_from(Photo(encode(zone)), (384, 384))), "cpu"
+    )
+    assert [inspector.inspect(stamped(seed)).verdict for seed in range(520, 524)] == ["pass"] * 4
+    result = inspector.inspect(stamped(530, scratched=True))
+    assert result.verdict == "reject" and not result.mask.pixels()[:60, :80].any()
+    for wrong, message in ((zone[:200], "shape"), (zone * 0 + 255, "whole frame")):
+        with pytest.raises(GyroscanError, match=message):
+            zones_from(Photo(encode(wrong)), (384, 384))
+
+
+def test_a_least_area_forgives_a_speck_but_not_a_defect_beside_it(real_model):
+    speck = Inspector(real_model, "cpu").inspect(speckled(540))
+    assert speck.verdict == "reject"
+    inspector = Inspector(ruled(real_model, least_area=speck.mask.regions[0].area + 200), "cpu")
+    forgiven, both = (
+        inspector.inspect(speckled(540)),
+        inspector.inspect(speckled(541, scratched=True)),
+    )
+    assert forgiven.verdict == "pass" and forgiven.score <= forgiven.threshold
+    assert both.verdict == "reject" and not both.mask.pixels()[340, 40]
+
+
+def test_a_huge_least_area_does_not_forgive_much_of_the_frame(tiny_model):
+    pixels = flange(0)
+    pixels[60:320, 100:290] = (200, 30, 30)
+    assert verdicts(ruled(tiny_model, least_area=10**9), [jpeg(pixels)]) == ["reject"]

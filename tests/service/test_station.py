@@ -1,0 +1,202 @@
+"""What the engineer at the line uses: the console, the report, teaching, and the docs' examples."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from itertools import islice
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+from playwright.sync_api import expect, sync_playwright
+
+from loadtests.load import unseen
+from loadtests.rig import metric
+from models.disturbances import lit
+from models.rules import Rules
+from models.synthetic import flange
+from service.launch import free_port, served
+from service.store import Store
+from tests.support import ROOT, encode, eventually, fit_tiny, good, require, stained
+
+MARKUP = "<img src=x onerror=alert(1)> it's.jpg"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(
+            executable_path=require("chromium"), args=["--disable-quic"]
+        )
+
+
+@pytest.fixture
+def page(browser):
+    """A tablet's screen. A script error, or a request to another host, fails the test."""
+    page, faults = browser.new_page(viewport={"width": 768, "height": 1024}, has_touch=True), []
+    local = re.compile(r"(blob:)?http://127\.0\.0\.1|data:|file:")
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("request", lambda request: local.match(request.url) or faults.append(request.url))
+    yield page
+    page.close()
+    assert not faults
+
+
+@pytest.fixture(scope="module")
+def keyed(tiny_model, tmp_path_factory):
+    home = tmp_path_factory.mktemp("keyed")
+    spec = replace(tiny_model.spec, rules=Rules(0.0005, mm_per_pixel=0.1))
+    Store(home / "models").add("flange", replace(tiny_model, spec=spec))
+    with served([], home / "log", {"BENTOML_HOME": str(home), "GYROSCAN_API_KEY": "k3y"}) as server:
+        yield server
+
+
+def fits_the_screen(page):
+    return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_the_console_by_keyboard_with_a_key(page, keyed, tmp_path):
+    (tmp_path / MARKUP).write_bytes(stained(0))
+    page.goto(keyed.url)
+    expect(page.get_by_role("status")).to_have_text("This service needs its key.")
+    page.keyboard.type("k3y\n")
+    expect(page.get_by_label("Model")).to_have_value("flange")
+    with page.expect_file_chooser() as chooser:
+        for key in ("Tab", "Tab", "Tab", "Tab", "Space"):
+            page.keyboard.press(key)
+    chooser.value.set_files(tmp_path / MARKUP)
+
+    card = page.locator("article")
+    expect(card.locator(".this")).to_be_visible()
+    expect(card.locator(".verdict")).to_have_text("reject")
+    expect(card.locator(".name")).to_have_text(MARKUP)
+    expect(card.locator("tbody")).to_contain_text("mm²")
+    expect(card.locator(".heatmap")).to_have_js_property("naturalWidth", 384)
+    assert card.locator(".good").count() == 40 and fits_the_screen(page)
+    line = card.locator("code").inner_text()
+    env = os.environ | {"GYROSCAN_API_KEY": "k3y"}
+    reply = json.loads(subprocess.check_output(line, shell=True, cwd=tmp_path, env=env))
+    assert "k3y" not in line and reply["verdict"] == "reject"
+    assert reply["regions"][0]["mm"]["area"] == pytest.approx(reply["regions"][0]["area"] / 100)
+
+
+def test_the_console_shows_every_outcome_of_dropped_files(page, server):
+    page.goto(server.url)
+    expect(page.get_by_label("Model")).to_have_value("flange")
+    files = [list(image) for image in (good(0), encode(flange(0) // 20, "JPEG"), b"text")]
+    dropped = page.evaluate_handle(
+        """files => {
+          const transfer = new DataTransfer();
+          for (const bytes of files) transfer.items.add(new File([new Uint8Array(bytes)], "part"));
+          return transfer;
+        }""",
+        files,
+    )
+    page.dispatch_event("#drop", "drop", {"dataTransfer": dropped})
+    expect(page.locator(".verdict")).to_have_text(["not inspected", "uninspectable", "pass"])
+    expect(page.locator(".summary")).to_contain_text(["not a JPEG", "too dark", "threshold"])
+
+
+def test_the_docs_page_lists_the_routes(page, server):
+    page.goto(f"{server.url}/docs")
+    expect(page.get_by_text("/score", exact=True)).to_be_visible()
+
+
+def test_the_report_shows_planted_defects_and_mistakes(
+    page, run, store, good_files, tiny_trunk, tmp_path
+):
+    planted = [tmp_path / MARKUP, tmp_path / "scratch.png"]
+    planted[0].write_bytes(encode(cv2.circle(flange(76), (190, 90), 40, (0, 0, 255), -1)))
+    planted[1].write_bytes(encode(cv2.line(flange(77), (80, 150), (150, 300), (0, 200, 0), 30)))
+    store.add("planted", fit_tiny([*good_files, *planted], tiny_trunk, Rules(0.0005)).model)
+    for name, image in {
+        "good/a.jpg": good(0),
+        "good/b.jpg": stained(5),
+        "dent/c.jpg": stained(1),
+        "dent/d.jpg": good(1),
+    }.items():
+        (tmp_path / "set" / "test" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "set" / "test" / name).write_bytes(image)
+    for labelled in ([], [tmp_path / "set"]):
+        assert run("report", "planted", *labelled, "--out", tmp_path / "report.html")[1] is None
+        page.goto((tmp_path / "report.html").as_uri())
+        text = page.inner_text("body")
+        assert f"{MARKUP}: left out" in text and "scratch.png: left out" in text
+        assert "95% interval" in text and "The smallest found was" in text
+        assert (
+            ("ROC curve" in text)
+            == ("dent/d.jpg" in text)
+            == ("good/b.jpg" in text)
+            == bool(labelled)
+        )
+        assert page.evaluate(
+            "[...document.images].every(i => i.naturalWidth && i.src.startsWith('data:'))"
+        )
+        assert fits_the_screen(page)
+
+
+def test_teaching_makes_a_version_that_waits_and_can_be_rolled_back(run, store, tmp_path):
+    first, folder = store.find("flange"), tmp_path / "fine"
+    folder.mkdir()
+    for seed in range(2):
+        (folder / f"{seed}.jpg").write_bytes(stained(seed))
+    marked = flange(9)
+    marked[250:300, 100:150] = (20, 40, 220)
+    Image.fromarray(marked).save(tmp_path / "bad.png")
+    Image.fromarray((marked != flange(9)).any(2)).save(tmp_path / "bad_mask.png")
+    output, error = run(
+        "teach", "flange", "--good", *folder.iterdir(), "--bad", tmp_path / "bad.png"
+    )
+    assert error is None and "0.jpg: now pass" in output and "bad.png: now reject at" in output
+    for version, verdict in ((first, "reject"), ("flange:latest", "pass"), (first, "reject")):
+        run("models", "activate", version)
+        assert run("score", "flange", folder / "0.jpg")[0].startswith(verdict)
+    assert "put --good or --bad" in run("teach", "flange", folder)[1]
+
+
+def test_rules_add_up_and_share_the_cache(run, store, tmp_path):
+    Image.fromarray(np.tri(96, k=-60, dtype=bool)).save(tmp_path / "zone.png")
+    assert run("rules", "flange", "--ignore", tmp_path / "zone.png", "--least-area", 50)[1] is None
+    assert run("rules", "flange:latest", "--mm-per-pixel", 0.2)[1] is None
+    rules = store.find("flange:latest").load().spec.rules
+    assert (rules.least_area, rules.mm_per_pixel, rules.zones[90, 5], rules.zones[5, 90]) == (
+        50,
+        0.2,
+        1,
+        0,
+    )
+    assert len({version.load().fingerprint for version in store.versions("flange")}) == 1
+
+
+def test_drift_shows_in_the_metrics(keyed):
+    dim = [encode(lit(flange(seed), 0.7), "JPEG", quality=92) for seed in range(100, 120)]
+    assert metric(keyed, "gyroscan_drift_cause") == 0
+    for frame in islice(unseen(dim), 140):
+        keyed.client.post("/score", content=frame)
+    eventually(lambda: metric(keyed, "gyroscan_drift_cause", cause="light") == 1)
+    assert (
+        metric(keyed, "gyroscan_drift_cause") == 1 < metric(keyed, "gyroscan_drift", cause="light")
+    )
+
+
+def test_the_examples_for_a_line_run(keyed, tmp_path):
+    examples = dict(
+        re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / "line.md").read_text(), re.DOTALL)
+    )
+
+    def output(command, image, url=keyed.url, key="k3y"):
+        (tmp_path / "part.jpg").write_bytes(image)
+        env = os.environ | {"URL": url, "KEY": key}
+        return subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True).stdout
+
+    curl, python = ["sh", "-c", examples["sh"]], [sys.executable, "-c", examples["python"]]
+    assert json.loads(output(curl, stained(0)))["verdict"] == "reject"
+    assert output(python, good(0)) == "let through\n"
+    assert output(python, stained(0)) == output(python, b"text") == "divert\n"
+    assert output(python, good(0), url=f"http://127.0.0.1:{free_port()}") == "divert\n"
+    assert output(python, good(0), key="wrong") == ""
