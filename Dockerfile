@@ -17,7 +17,7 @@ RUN sed -i '/^torch/d' constraints.txt && pip install --constraint constraints.t
 FROM ${BASE}
 COPY --from=build /opt/gyroscan /opt/gyroscan
 RUN useradd --uid 10001 --home-dir /data --create-home gyroscan \
-    && mkdir /data/models && chown gyroscan /data/models
+    && install -d -o gyroscan /data/models /data/bentos /data/envs /data/tmp
 # Nothing is written outside /data and /tmp. With BENTOML_CONTAINERIZED, a dead worker ends the
 # container, for the orchestrator to restart.
 ENV PATH=/opt/gyroscan/bin:$PATH \

@@ -8,6 +8,7 @@ import argparse
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -102,6 +103,25 @@ def ours(run: str, root: Path, items: list[Labelled]) -> dict[str, Any]:
     }
 
 
+def leave_one_out() -> None:
+    """Judges each set by the fusion weights that are best on the other four."""
+    choices = list(
+        product((0.05, 0.15, 0.33), (0.2, 0.4, 0.6), (0.5, 0.85, 1), (0, 1, 2), (0, 1, 9))
+    )
+    errors = np.zeros((len(choices), len(COMPARED)))
+    for column, name in enumerate(COMPARED):
+        z = dict(np.load(WORK / "scores" / f"balanced-{name}.npz"))
+        for row, (vae, flaw, layout, wide_handicap, flaw_handicap) in enumerate(choices):
+            votes = [
+                vae * z["sp_vae"] + flaw * z["flaw"] + (1 - vae - flaw) * z["novelty"],
+                layout * z["layout"] + (1 - layout) * z["positions"] - wide_handicap,
+                z["flaw"] - flaw_handicap,
+            ]
+            errors[row, column] = 1 - image_auroc(np.logaddexp.reduce(votes), z["bad"])
+    best = (errors.sum(1, keepdims=True) - errors).argmin(0)
+    record("accuracy", ["left out"], {"mean_error": float(errors[best, range(len(best))].mean())})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
@@ -117,6 +137,8 @@ def main() -> None:
                     record("accuracy", [run, name], ours(run, root, items))
                 elif name not in read("accuracy").get(run, {}):
                     record("accuracy", [run, name], peer(run, root, items))
+    if all((WORK / "scores" / f"balanced-{name}.npz").exists() for name in COMPARED):
+        leave_one_out()
 
 
 if __name__ == "__main__":

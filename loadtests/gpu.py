@@ -1,6 +1,6 @@
 """The runner on a GPU, beside the peers on the same card: python -m loadtests.gpu
 
-It needs only torch and the models package, no data set and no BentoML. Without a network, pass
+It needs no data set and no BentoML. Without a network, pass
 --trunk-weights, and --no-peers or a ready .work/peers-venv.
 """
 

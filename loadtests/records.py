@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from service.store import replacing
+
 HERE = Path(__file__).parent
 WORK = HERE.parent / ".work"
 
@@ -28,7 +30,8 @@ def record(name: str, keys: list[str], value: Any) -> None:
     for key in keys[:-1]:
         node = node.setdefault(key, {})
     node[keys[-1]] = _rounded(value)
-    (HERE / "results" / f"{name}.json").write_text(json.dumps(results, indent=1) + "\n")
+    with replacing(HERE / "results" / f"{name}.json") as partial:
+        partial.write_text(json.dumps(results, indent=1) + "\n")
     print(*keys, json.dumps(node[keys[-1]]), sep=" | ", flush=True)
 
 

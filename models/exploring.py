@@ -63,8 +63,9 @@ def disc_figure(disc: Disc, groups: Sequence[str]) -> Figure:
     figure = Figure(figsize=(8, 6.6), layout="constrained")
     axes = figure.add_subplot(aspect="equal")
     axes.add_patch(Circle((0, 0), 1, fill=False))
-    reach = min(1.02, 1.3 * float(np.abs(disc.points).max()) + 1e-6)  # Zooms in on a small cloud.
+    reach = 1.02
     if disc.svdd:
+        reach = min(reach, 1.3 * float(np.abs(disc.points).max()) + 1e-6)  # Its cloud may be tiny.
         (detector, radius), line = disc.svdd, torch.linspace(-reach, reach, 400)
         grid = torch.stack(torch.meshgrid(line, line, indexing="xy"), -1)
         distances = detector.svdd.centres(grid).masked_fill(grid.norm(dim=-1) >= 1, torch.nan)

@@ -11,6 +11,7 @@ from PIL import Image
 from models.errors import ImageTooLarge
 
 MAX_CELLS = 500_000
+GLANCE = 8
 DEFECT = 7  # In the network's pixels, the smallest that is found: half a patch of the trunk.
 
 
@@ -95,8 +96,12 @@ class Tiling:
     max_zoom: float = 2.0  # Enlarging a small frame further shows nothing new.
     fixed: bool = False  # Every tile is a full square, for a network that takes one size.
     smallest_defect: float | None = None  # In the frame's pixels; raises the budget to suit.
+    aspects: tuple[float, float] | None = None  # Frames of other shapes get one glance, squashed.
 
     def plan(self, width: int, height: int) -> Plan:
+        if self.aspects and not self.aspects[0] <= width / height <= self.aspects[1]:
+            (span,) = self._spans(GLANCE, GLANCE)
+            return Plan(width, height, self.cell, GLANCE, GLANCE, [(span, span)])
         pitch = max(math.sqrt(width * height / self.cells), self.cell / self.max_zoom)
         if self.smallest_defect:
             pitch = min(pitch, self.cell * max(self.smallest_defect / DEFECT, 1 / self.max_zoom))

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -79,16 +79,17 @@ def fit(
 
     runner = runner_for(restore(trained.network, trained.weights, with_features=True), device)
     kept = evidence.gather(job, runner, held_out, scores, suspects)
+    limits = Limits.around([row.look for row in held_out])
     spec = Spec(
         preset=preset.name,
         images=len(found.files),
         frame_size=Counter(found.sizes).most_common(1)[0][0],
         bit_depth=job.bit_depth,
-        tiling=job.tiling,
+        tiling=replace(job.tiling, aspects=limits.aspects),
         network=trained.network,
         fusion=fusion,
         calibration=Calibration(scores),
-        limits=Limits.around([row.look for row in held_out]),
+        limits=limits,
         rules=rules,
         projection=Projection.of(kept["embeddings"], trained.network.curvature),
         pixel_levels=evidence.pixel_levels(held_out),

@@ -32,7 +32,7 @@ def scores(groups: Mapping[str, Sequence[float]], threshold: float) -> str:
     axes.axvline(threshold, color="black", label="threshold")
     ticks = [t for t in (-2, -1, 0, 1, 2, 3, 5, 10, 20, 50, 100, 300) if edges[0] < t < edges[-1]]
     axes.set(xscale="asinh", xlabel="score", ylabel="images", xticks=ticks, xticklabels=ticks)
-    axes.legend()
+    figure.legend(loc="outside upper center", ncols=4)
     return url(figure)
 
 

@@ -13,11 +13,22 @@ from models.datasets import image_files
 from models.errors import BadFolder, UnreadableImage
 from models.fitting import feature_learner, sampling
 from models.fitting import fit as fitting
+from models.images import Photo
 from models.inspection import Inspector
 from models.rules import Rules
 from models.synthetic import flange
 from models.tiling import Tiling
-from tests.support import TINY, decode, encode, fit_tiny, good, stained, write_images
+from tests.support import (
+    DATA,
+    TINY,
+    decode,
+    encode,
+    fit_tiny,
+    good,
+    needs_data,
+    stained,
+    write_images,
+)
 
 
 def test_the_same_seed_gives_the_same_model(good_files, tiny_trunk):
@@ -159,3 +170,17 @@ def test_a_frame_that_cannot_be_judged_says_why(tiny_inspector, change, reason):
     result = tiny_inspector.inspect(encode(change(flange(500))))
     assert result.verdict == "uninspectable"
     assert reason in result.reason
+
+
+def test_a_frame_of_the_wrong_shape_costs_one_tile(tiny_inspector):
+    ribbon = encode(np.full((24, 60_000), 128, np.uint8))
+    assert len(tiny_inspector.frame(Photo(ribbon))) == 1
+    assert "wrong shape" in tiny_inspector.inspect(ribbon).reason
+
+
+@needs_data
+def test_every_valid_sample_file_can_be_fitted_on(tiny_trunk):
+    files = image_files(DATA / "formats")
+    assert len(files) == 181
+    inspector = Inspector(fit_tiny(files, tiny_trunk).model, "cpu")
+    assert all(np.isfinite(result.score) for result in inspector.inspect_files(files))

@@ -120,7 +120,10 @@ def test_the_gradient_map_is_the_elbos_slope(paper_model):
 
 
 def test_a_long_frame_is_covered_by_square_tiles(paper_model):
-    result = Inspector(paper_model).inspect(encode(np.tile(decode(good(0)), (1, 3, 1))[:, :1000]))
+    spec = replace(paper_model.spec, tiling=PAPER.tiling)
+    result = Inspector(replace(paper_model, spec=spec)).inspect(
+        encode(np.tile(decode(good(0)), (1, 3, 1))[:, :1000])
+    )
     assert result.reading.arrays["reconstruction"].shape == (128, 336)
 
 

@@ -2,13 +2,16 @@
 
 import json
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from loadtests.load import Client, back_to_back, unseen
-from loadtests.rig import metric
+from loadtests.rig import metric, workers
 from models.synthetic import flange
 from tests.support import DATA, decode, encode, eventually, good, needs_data, stained
 
@@ -187,3 +190,19 @@ def test_every_valid_sample_file_gets_a_verdict_or_its_bit_depth_is_asked_for(se
             assert "--bit-depth" in reply.json()["error"]["message"]
         else:
             assert reply.json()["verdict"] in ("reject", "uninspectable"), file.name
+
+
+def test_an_idle_connection_stays_open_and_uploads_leave_no_files(server):
+    (worker,) = workers(server)
+    scratch = Path(worker.environ()["PROMETHEUS_MULTIPROC_DIR"])
+    server.client.post("/score", content=fresh(good(0)))
+    before = set(scratch.iterdir())
+    connection = HTTPConnection("127.0.0.1", server.port)
+    for pause in (6, 0):  # Longer than uvicorn's default.
+        connection.request("POST", "/score", good(0))
+        assert json.load(connection.getresponse())["verdict"] == "pass"
+        time.sleep(pause)
+    written = worker.io_counters().write_chars
+    assert server.client.post("/score", files={"image": good(0) + bytes(20_000_000)}).is_success
+    assert worker.io_counters().write_chars - written < 100_000
+    assert set(scratch.iterdir()) == before
