@@ -3,10 +3,12 @@
 import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
 from functools import partial
 
 import cv2
 import numpy as np
+from scipy.optimize import nnls
 
 from models.disturbances import blurred, lit, moved
 from models.frames import Reading
@@ -46,8 +48,12 @@ def baseline(
     }
 
 
-def _levels(brightness: np.ndarray, focus: np.ndarray) -> np.ndarray:
-    return np.log(np.stack([brightness + 1, focus + 1e-3], -1))
+def _levels(looks: np.ndarray, thumbnails: np.ndarray) -> np.ndarray:
+    """For each frame: brightness, highlights and focus. Highlights hold still where the share of
+    dark material varies."""
+    columns = dict(zip((field.name for field in fields(Look)), looks.T, strict=True))
+    highlights = np.quantile(thumbnails, 0.95, axis=(1, 2))
+    return np.log(np.c_[columns["brightness"] + 1, highlights + 1, columns["focus"] + 1e-3])
 
 
 def _central(values: np.ndarray) -> np.ndarray:
@@ -70,11 +76,14 @@ def _offset(reference: np.ndarray, picture: np.ndarray) -> float:
 class Drift:
     def __init__(self, evidence: Mapping[str, np.ndarray]) -> None:
         self._recent: deque[tuple[Look, np.ndarray, np.ndarray]] = deque(maxlen=WINDOW)
-        looks = Look(*evidence["looks"].T)
-        levels = _levels(np.asarray(looks.brightness), np.asarray(looks.focus))
+        levels = _levels(evidence["looks"][evidence["cell_rows"]], evidence["thumbnails"])
         self._levels = _central(levels)
-        noise = levels.std(0) * math.sqrt(1 / WINDOW + 1 / len(levels))
-        self._limits = np.maximum([LEAST_LIGHT, LEAST_FOCUS], STANDARD_ERRORS * noise)
+        noise = (
+            levels.clip(*np.quantile(levels, [0.1, 0.9], 0)).std(0)
+            / 0.8
+            * math.sqrt(1 / WINDOW + 1 / len(levels))
+        )
+        self._limits = np.maximum([LEAST_LIGHT, LEAST_LIGHT, LEAST_FOCUS], STANDARD_ERRORS * noise)
 
         thumbnails = evidence["thumbnails"].astype(np.float32)
         self._scene = thumbnails.mean(0)
@@ -105,27 +114,24 @@ class Drift:
         if len(self._recent) < WINDOW:
             return dict.fromkeys(CAUSES, 0.0)
         looks, thumbnails, points = zip(*self._recent, strict=True)
-        levels = _levels(*np.array([(look.brightness, look.focus) for look in looks]).T)
-        light, focus = np.abs(_central(levels) - self._levels) / self._limits
+        levels = _levels(np.array([[*vars(look).values()] for look in looks]), np.array(thumbnails))
+        *light, focus = np.abs(_central(levels) - self._levels) / self._limits
         shift = (
             _offset(self._scene, np.array(thumbnails, np.float32).mean(0)) if self._aligned else 0
         )
-        found = {"light": float(light), "focus": float(focus), "shift": shift / LEAST_SHIFT}
+        found = {"light": float(max(light)), "focus": float(focus), "shift": shift / LEAST_SHIFT}
 
         # A changed product is a move of the embedding that the other causes do not explain.
         move = rest = (_central(np.array(points)) - self._centre) @ self._white
         if suspects := [self._moves[cause] for cause in TRIALS if found[cause] > 0.5]:
             basis = np.concatenate(suspects).T
-            rest = move - basis @ np.linalg.lstsq(basis, move, rcond=0.02)[0]
+            rest = move - basis @ nnls(basis, move)[0].clip(max=2)
         limit = max(self._product_limit, 0.75 * float(np.linalg.norm(move)))
         return found | {"product": float(np.linalg.norm(rest)) / limit}
 
 
 def cause_of(strengths: Mapping[str, float]) -> str | None:
-    """A new product may also look darker, softer or moved, so it comes first."""
-    worst = (
-        "product"
-        if strengths["product"] > 1
-        else max(strengths, key=lambda cause: strengths[cause])
-    )
-    return worst if strengths[worst] > 1 else None
+    """The same scene in another place is a shift, whatever else moved with it. Next comes the
+    product, since a new one may also look darker or softer."""
+    order = "shift", "product", *sorted(("light", "focus"), key=lambda cause: -strengths[cause])
+    return next((cause for cause in order if strengths[cause] > 1), None)

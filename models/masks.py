@@ -93,6 +93,15 @@ def _around_peaks(heat: np.ndarray) -> np.ndarray:
 
 
 def _islands(raster: np.ndarray) -> list[tuple[tuple[slice, slice], np.ndarray]]:
-    count, labels, boxes, _ = cv2.connectedComponentsWithStats(raster.view(np.uint8))
-    windows = [(slice(y, y + h), slice(x, x + w)) for x, y, w, h, _ in boxes[1:count].tolist()]
-    return [(window, labels[window] == label) for label, window in enumerate(windows, 1)]
+    left, top, width, height = cv2.boundingRect(raster.view(np.uint8))  # Most of it is empty.
+    if not width:
+        return []
+    inside = raster.view(np.uint8)[top : top + height, left : left + width]
+    _, labels, boxes, _ = cv2.connectedComponentsWithStats(inside)
+    return [
+        (
+            (slice(top + y, top + y + h), slice(left + x, left + x + w)),
+            labels[y : y + h, x : x + w] == label,
+        )
+        for label, (x, y, w, h, _) in enumerate(boxes[1:].tolist(), 1)
+    ]

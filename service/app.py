@@ -69,7 +69,9 @@ class Gyroscan:
     @bentoml.on_startup
     async def start(self) -> None:
         """A worker takes no connection until this is done, so it is warm when it first answers."""
-        import torch  # Here, so that the supervising process does without it.
+        # Here, so that the supervising process does without them.
+        import cv2
+        import torch
 
         from service.routes import api
         from service.stations import Stations
@@ -77,10 +79,12 @@ class Gyroscan:
 
         logs.configure()
         cores = min(_RESOURCES["cpu"], torch.get_num_threads())  # A container's quota counts.
-        torch.set_num_threads(threads := max(1, int(cores / WORKERS)))
+        threads = max(1, int(cores / WORKERS))
+        torch.set_num_threads(1)  # For the event loop's thread: see `in_own_thread`.
+        cv2.setNumThreads(0)  # Its jobs here are small, and requests already run side by side.
         index = (bentoml.server_context.worker_index or 1) - 1
         device = f"cuda:{index % GPUS}" if GPUS and torch.cuda.is_available() else settings.device
-        stations = Stations(_store(), _references(), device, settings.max_batch)
+        stations = Stations(_store(), _references(), device, settings.max_batch, threads)
         self.worker = api.state.worker = Worker(settings, stations, max(2, threads))
         await self.worker.start()
         gc.freeze()  # A full collection of torch's objects would stall a request for 100 ms.

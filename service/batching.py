@@ -3,10 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from bentoml._internal.marshal.dispatcher import CorkDispatcher, NonBlockSema, Optimizer
 
@@ -14,10 +13,8 @@ from models.runner import Runner, TileOutput
 from models.tiling import Tile
 from service import metrics
 from service.errors import Unavailable
+from service.threads import Device
 
-T = TypeVar("T")
-
-SLOW_SECONDS = 10
 NEVER_MS = 10**12  # Deadlines are kept for whole frames, before tiles reach the dispatcher.
 
 log = logging.getLogger("gyroscan")
@@ -41,33 +38,6 @@ class _Job:
     tile: Tile
     queued: float = field(default_factory=time.perf_counter)
     wanted: bool = True
-
-
-class Device:
-    """The threads that run models on one CPU or GPU, and how they are faring."""
-
-    def __init__(self, lanes: int) -> None:
-        self._threads = ThreadPoolExecutor(lanes, "model")
-        self.failed = False
-        self._starts: list[float] = []
-
-    async def run(self, job: Callable[[], T]) -> T:
-        def timed() -> T:
-            self._starts.append(start := time.monotonic())
-            try:
-                return job()
-            finally:
-                self._starts.remove(start)
-
-        return await asyncio.get_running_loop().run_in_executor(self._threads, timed)
-
-    def stuck_for(self) -> float:
-        now = time.monotonic()
-        return now - min(self._starts.copy(), default=now)
-
-    @property
-    def ready(self) -> bool:
-        return not self.failed and self.stuck_for() < SLOW_SECONDS
 
 
 class Batcher:

@@ -5,7 +5,6 @@ import hashlib
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -21,10 +20,12 @@ from service.cache import cache_for
 from service.capacity import Backlog, Memory, Work
 from service.settings import MIB, Settings
 from service.station import Inspecting
+from service.threads import in_own_thread, to_the_end
 
 T = TypeVar("T")
 
 SMALL_BODY = 512 * 1024  # Hashed sooner than a thread would wake.
+JPEG = b"\xff\xd8"
 SMALL_FRAME = 2_000_000
 SMALL_MAP = 4096
 SEGMENT_BYTES = 40
@@ -49,8 +50,7 @@ class Pipeline:
         self._threads, self._pixel_seconds = threads, 0.0
         self._segmenting = asyncio.Lock()
         self._flights: dict[str, _Flight] = {}
-        self._unwritten: dict[str, bytes] = {}
-        self._writes: set[asyncio.Task[None]] = set()
+        self._unwritten: dict[str, tuple[Reading, asyncio.Task[None]]] = {}
 
     async def inspect(
         self, station: Inspecting, body: bytes, deadline: float
@@ -78,7 +78,7 @@ class Pipeline:
         """One at a time, since each takes every core."""
         photo = await self._aside(lambda: Photo(body, self._max_pixels))
         async with self._segmenting, self._memory.lend(photo.width * photo.height * SEGMENT_BYTES):
-            return await self._aside(lambda: label_png(segmenter.segment(photo)), heavy=True)
+            return await in_own_thread(lambda: label_png(segmenter.segment(photo)))
 
     async def _shared(
         self, key: str, station: Inspecting, body: bytes, deadline: float
@@ -103,28 +103,31 @@ class Pipeline:
         self, key: str, station: Inspecting, body: bytes, deadline: float
     ) -> tuple[Reading, bool]:
         with metrics.STAGES.labels("cache").time():
-            entry = self._unwritten.get(key) or await self.cache.get(key)
-        if entry:
-            return Reading.from_bytes(entry), True
+            if key in self._unwritten:
+                return self._unwritten[key][0], True
+            if entry := await self.cache.get(key):
+                return Reading.from_bytes(entry), True
         reading = await self._read(station, body, deadline)
-        station.watch(reading)
-        self._write_behind(key, reading.to_bytes())
+        self._unwritten[key] = (
+            reading,
+            asyncio.create_task(self._after_reply(key, station, reading)),
+        )
         return reading, False
 
-    def _write_behind(self, key: str, entry: bytes) -> None:
-        """The reply does not wait for Redis, and until Redis has the entry it is kept here."""
-
-        def written(task: "asyncio.Task[None]") -> None:
-            self._writes.remove(task)
+    async def _after_reply(self, key: str, station: Inspecting, reading: Reading) -> None:
+        """Until the cache has the reading, it is answered from `_unwritten`."""
+        try:
+            await asyncio.sleep(0.001)
+            await self.cache.put(key, reading.to_bytes())
+            station.watch(reading)
+        finally:
             self._unwritten.pop(key, None)
-
-        self._unwritten[key] = entry
-        self._writes.add(task := asyncio.create_task(self.cache.put(key, entry)))
-        task.add_done_callback(written)
 
     async def _read(self, station: Inspecting, body: bytes, deadline: float) -> Reading:
         inspector, batcher = station.inspector, station.batcher
-        photo = await self._aside(lambda: Photo(body, self._max_pixels))
+        # Other formats' headers can be slow to read, however small the file.
+        quick = len(body) <= SMALL_BODY and body.startswith(JPEG)
+        photo = await self._maybe_aside(not quick, lambda: Photo(body, self._max_pixels))
         pixels, plan = (
             photo.width * photo.height,
             inspector.spec.tiling.plan(photo.width, photo.height),
@@ -166,12 +169,4 @@ class Pipeline:
         return await self._aside(job) if large else job()
 
     async def _aside(self, job: Callable[[], T], heavy: bool = False) -> T:
-        running = (self._heavy if heavy else self._light).submit(job)
-        try:
-            return await asyncio.wrap_future(running)
-        except asyncio.CancelledError:
-            # A thread cannot be stopped, and holds its memory until it ends.
-            if not running.cancel():
-                with suppress(Exception):
-                    await asyncio.wrap_future(running)
-            raise
+        return await to_the_end((self._heavy if heavy else self._light).submit(job))

@@ -1,6 +1,5 @@
 """One loaded version of a model, of either kind."""
 
-import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import ClassVar, Self
@@ -61,7 +60,7 @@ class Inspecting(Station):
         self._drift.add(reading)
         self._frames += 1
         if self._frames % DRIFT_EVERY == 0:
-            asyncio.get_running_loop().call_later(0.001, self._publish_drift)  # After the reply.
+            self._publish_drift()
 
     def _publish_drift(self) -> None:
         strengths = self._drift.strengths()

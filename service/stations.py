@@ -10,10 +10,11 @@ from models.cuda_runner import CudaRunner, device_for
 from models.errors import GyroscanError, UnknownModel
 from models.inspection import Inspector, Verdict
 from service import metrics
-from service.batching import Batcher, Device
+from service.batching import Batcher
 from service.errors import Unavailable
 from service.station import Inspecting, Segmenting, Station
 from service.store import Store, Version
+from service.threads import Device, in_own_thread
 
 WATCH_SECONDS = 0.5
 RETRY_SECONDS = 30
@@ -28,11 +29,11 @@ S = TypeVar("S", bound=Station)
 
 class Stations:
     def __init__(
-        self, store: Store, references: list[str], device: str, max_batch: int | None
+        self, store: Store, references: list[str], device: str, max_batch: int | None, cores: int
     ) -> None:
         self._store, self._references = store, references
         self._device_name, self._max_batch = device, max_batch
-        self._device = Device(1 if device_for(device).type == "cpu" else CudaRunner.lanes)
+        self._device = Device(1 if device_for(device).type == "cpu" else CudaRunner.lanes, cores)
         self._retired: list[Station] = []
         self._refused: dict[str, tuple[Version | None, float]] = {}
         self.current: dict[str, Station] = {}
@@ -64,7 +65,7 @@ class Stations:
     async def _install(self, version: Version) -> None:
         segments = version.is_segmenter
         station = await (
-            asyncio.to_thread(Segmenting, version) if segments else self._warmed(version)
+            in_own_thread(lambda: Segmenting(version)) if segments else self._warmed(version)
         )
         if old := self.current.get(version.name):
             self._retired.append(old)
@@ -75,8 +76,8 @@ class Stations:
         log.info("Serving %s on %s", version, station.describe().device)
 
     async def _warmed(self, version: Version) -> Inspecting:
-        model = await asyncio.to_thread(version.load)
-        inspector = await asyncio.to_thread(Inspector, model, self._device_name)
+        model = await in_own_thread(version.load)
+        inspector = await in_own_thread(lambda: Inspector(model, self._device_name))
         # On the model's own thread: its kernels are kept for each thread.
         await self._device.run(inspector.warm_up)
         start = time.perf_counter()

@@ -65,7 +65,8 @@ class Worker:
             deadline = start + self.settings.deadline_ms / 1000
             inspection, cached = await self.pipeline.inspect(station, image, deadline)
             result = Inspected(inspection, station, cached, image)
-            _record(result, request.scope["path"], part_id, time.monotonic() - start)
+            entry = result, request.scope["path"], part_id, time.monotonic() - start
+            asyncio.get_running_loop().call_soon(_record, *entry)  # Not in the reply's way.
             yield result
 
 

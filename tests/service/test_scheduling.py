@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 
 import pytest
+import torch
 
 from loadtests.load import unseen
 from models.synthetic import flange
@@ -37,7 +38,9 @@ class Held:
 
 @asynccontextmanager
 async def working(store, reference="flange"):
-    worker = Worker(Settings(), Stations(store, [reference], "cpu", None), threads=2)
+    worker = Worker(
+        Settings(), Stations(store, [reference], "cpu", None, torch.get_num_threads()), threads=2
+    )
     await worker.start()
     station = worker.stations.choose(None, Inspecting)
     held = Held(station.inspector.runner)
