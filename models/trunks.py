@@ -118,7 +118,10 @@ class Trunk(nn.Module):
 
     def _positions(self, rows: int, columns: int) -> Tensor:
         grid = F.interpolate(self.position, (rows, columns), mode="bicubic", antialias=True)
-        return grid.flatten(2).mT.contiguous()
+        tokens = grid.flatten(2).mT.contiguous()
+        if tokens.is_cuda:  # It is cached, and other streams will read it.
+            torch.cuda.current_stream(tokens.device).synchronize()
+        return tokens
 
     def forward(self, pixels: Tensor) -> Tensor:
         """[batch, height, width, 3] of 0 to 255 to float32 [batch, rows, columns, features]."""

@@ -48,13 +48,13 @@ class Filters(nn.Conv2d):
             .flatten(1)
             .float()
         )
-        # One mean and deviation for all patches, so that dark tissue stays unlike pale tissue.
-        mean, deviation = x.mean(), x.std().clamp_min(1)
+        # The mean and deviation of all patches, so that dark tissue stays unlike pale tissue.
+        mean, deviation = x.mean(0), x.std().clamp_min(1)
         x = (x - mean) / deviation
         variances, axes = torch.linalg.eigh(x.T.cov())
         zca = axes * (variances.clamp_min(0) + ZCA_FLOOR) ** -0.5 @ axes.T
         weight = spherical_kmeans(product(x, zca), FILTERS) @ zca / deviation
-        self.load_state_dict({"weight": weight.view_as(self.weight), "bias": -mean * weight.sum(1)})
+        self.load_state_dict({"weight": weight.view_as(self.weight), "bias": -weight @ mean})
 
     def responses(self, pixels: np.ndarray, stride: int) -> Tensor:
         """RGB pixels to [1, filters, rows, columns]."""
