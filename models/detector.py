@@ -174,7 +174,7 @@ class FeatureNetwork:
         heat = {"positions": 0.2} | {name: 0.8 * weight for name, weight in local.items()}
         if self.heads.defects:
             votes.append(Vote({"taught": 1}, 2))
-            heat = {name: 0.7 * share for name, share in heat.items()} | {"taught": 0.3}
+            heat = {name: 0.5 * share for name, share in heat.items()} | {"taught": 0.5}
         if self.heads.detail:
             heat = {name: 0.6 * share for name, share in heat.items()} | {"detail": 0.4}
         return Recipe(tuple(votes), heat)

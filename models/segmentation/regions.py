@@ -20,7 +20,7 @@ TAP = 8
 CELLS = 3000
 TEXTURE_AXES, STRUCTURE_AXES = 24, 32
 ROUNDS = 4
-AGREEMENT = 0.4
+AGREEMENT = 0.5
 
 
 class Regions(nn.Module):
