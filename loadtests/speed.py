@@ -35,17 +35,29 @@ from service.store import Store
 HOME = WORK / "bentoml"
 SIZES = {"128 px": (128, 128), "600 px": (600, 600), "5 MP": (2240, 2240), "20 MP": (4480, 4480)}
 ROUTES = ["/score", "/mask", "/embed"]
+# In a small process, since a child's peak memory starts from its parent's.
+MEASURE = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def command(*arguments: str | Path) -> dict[str, float]:
     """Runs gyroscan, and returns its time and peak memory."""
-    start, line = time.perf_counter(), [sys.executable, "-m", "service.cli", *map(str, arguments)]
-    environment = os.environ | {"BENTOML_HOME": str(HOME)}
-    process = subprocess.Popen(line, env=environment, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"{line} failed")
-    return {"seconds": time.perf_counter() - start, "peak_mib": usage.ru_maxrss / 1024}
+    line = [
+        sys.executable,
+        "-c",
+        MEASURE,
+        sys.executable,
+        "-m",
+        "service.cli",
+        *map(str, arguments),
+    ]
+    output = subprocess.check_output(line, env=os.environ | {"BENTOML_HOME": str(HOME)})
+    seconds, kib = map(float, output.split())
+    return {"seconds": seconds, "peak_mib": kib / 1024}
 
 
 class Bench:
@@ -78,7 +90,7 @@ class Bench:
         detector, counter = model.detector(), FlopCounterMode(display=False)
         with counter, torch.inference_mode():
             detector(*inputs([model.spec.tiling.plan(600, 600).blank_tile()]))
-        trunk = sum(counter.get_flop_counts()["Detector.trunk"].values())
+        trunk = sum(counter.get_flop_counts()["FeatureDetector.trunk"].values())
         narrow = torch.bfloat16 if dense.has_fast_bfloat16() else torch.float32
         work = [(trunk, narrow), (counter.get_total_flops() - trunk, torch.float32)]
         return 1000 * sum(flops / matrix_rate(dtype) for flops, dtype in work)
@@ -92,7 +104,8 @@ class Bench:
                 )
                 result["decode_and_model_ms"] = stages
                 result["added_ms"] = result.pop("mean_ms") - stages
-                result["hit_p50_ms"] = self.lone(service, cycle(self.images), seconds=4)["p50_ms"]
+                back_to_back(Client(service.port), iter(self.images), 1, 60)
+                result["hit_p50_ms"] = self.lone(service, cycle(self.images), seconds=2)["p50_ms"]
             record("speed", ["latency", preset], result | {"floor_ms": self.floor_ms(preset)})
         record("speed", ["peers"], json.loads(run_peer("anomalib_speed.py", "cpu")))
         record("speed", ["machine"], processor())

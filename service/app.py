@@ -9,6 +9,7 @@ from typing import cast
 import bentoml
 from bentoml._internal.configuration.containers import BentoMLContainer
 from bentoml._internal.resource import system_resources
+from bentoml._internal.server.http import traffic
 from bentoml._internal.utils.analytics.usage_stats import do_not_track
 from bentoml.models import BentoModel
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -19,6 +20,8 @@ from service.settings import load_settings
 from service.store import Store
 
 do_not_track.cache_clear()  # Under `bentoml serve` it was read before this package could set it.
+# It keeps every request's timer alive for the whole time-out, and no setting turns it off.
+traffic.TimeoutMiddleware = lambda app, timeout: app  # type: ignore[assignment, misc]
 
 settings = load_settings()
 _RESOURCES = system_resources()
@@ -51,11 +54,10 @@ def _image() -> bentoml.images.Image:
     name="gyroscan",
     image=_image(),
     workers=WORKERS,
-    # BentoML's own metrics gain series for every unknown path, and its timeout has no JSON shape.
+    # BentoML's own metrics gain series for every unknown path.
     metrics={"enabled": False},
     logging={"access": {"enabled": False}},
     tracing={"excluded_urls": ".*"},
-    traffic={"timeout": 86_400},
 )
 class Gyroscan:
     @bentoml.on_deployment

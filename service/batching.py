@@ -1,4 +1,4 @@
-"""BentoML's adaptive batcher in front of a runner. The only file that knows its private API."""
+"""BentoML's adaptive batcher in front of a runner. The only file that knows that private API."""
 
 import asyncio
 import logging
