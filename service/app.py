@@ -21,7 +21,7 @@ from service.store import Store
 
 do_not_track.cache_clear()  # Under `bentoml serve` it was read before this package could set it.
 # It keeps every request's timer alive for the whole time-out, and no setting turns it off.
-traffic.TimeoutMiddleware = lambda app, timeout: app  # type: ignore[assignment, misc]
+traffic.TimeoutMiddleware = lambda app, timeout: app  # type: ignore[assignment, misc, return-value]
 
 settings = load_settings()
 _RESOURCES = system_resources()
