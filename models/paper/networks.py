@@ -60,14 +60,15 @@ def _conv(inputs: int, outputs: int, side: int, stride: int = 1) -> nn.Module:
 class _Residual(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        stride = 2 if outputs > inputs else 1
+        self.stride = stride = 2 if outputs > inputs else 1
         self.path = nn.Sequential(
             _conv(inputs, outputs, 3, stride), nn.ReLU(), _conv(outputs, outputs, 3)
         )
-        self.skip = _conv(inputs, outputs, 1, stride) if inputs != outputs else nn.Identity()
+        self.skip = _conv(inputs, outputs, 1) if inputs != outputs else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.relu(self.path(x) + self.skip(x))
+        # Sliced, since oneDNN's backward pass of a strided 1 x 1 convolution can crash.
+        return F.relu(self.path(x) + self.skip(x[..., :: self.stride, :: self.stride]))
 
 
 class _MeanTangent(nn.Module):
