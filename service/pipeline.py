@@ -27,6 +27,7 @@ T = TypeVar("T")
 SMALL_BODY = 512 * 1024  # Hashed sooner than a thread would wake.
 JPEG = b"\xff\xd8"
 SMALL_FRAME = 2_000_000
+OVERHEAD_PIXELS = 250_000  # A decode's fixed cost, or one tiny image would make all seem slow.
 SMALL_MAP = 4096
 SEGMENT_BYTES = 40
 BYTES_A_PIXEL = {False: 8, True: 16}  # At the peak of decoding, by `Photo.deep`.
@@ -132,14 +133,15 @@ class Pipeline:
             photo.width * photo.height,
             inspector.spec.tiling.plan(photo.width, photo.height),
         )
-        work = Work(pixels * self._pixel_seconds, batcher.tile_seconds, len(plan.places))
+        effort = pixels + OVERHEAD_PIXELS
+        work = Work(effort * self._pixel_seconds, batcher.tile_seconds, len(plan.places))
 
         def decode() -> tuple[Frame, Tile]:
             start = time.thread_time()
             with metrics.STAGES.labels("decode").time():
                 frame = inspector.frame(photo)
                 first = frame.tile(0)
-            share = (time.thread_time() - start) / pixels / self._threads
+            share = (time.thread_time() - start) / effort / self._threads
             self._pixel_seconds += 0.2 * (share - self._pixel_seconds)
             return frame, first
 

@@ -149,7 +149,7 @@ class PaperLearner:
         run = Run(folder and folder / f"{phase}.safetensors", self._identity, module, optimiser)
         epochs = range(run.resume(), len(rates))
         for epoch in self._job.progress(epochs, f"Training the {phase}", len(epochs)):
-            torch.manual_seed(self._job.seed * 10_000 + epoch)  # So that resuming changes nothing.
+            torch.manual_seed(self._job.seed * 10_000 + epoch)  # The same batches after resuming.
             optimiser.param_groups[0]["lr"] = rates[epoch]
             module.train()
             for batch in self._batches(tiles):

@@ -3,6 +3,7 @@
 import json
 import socket
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
 from pathlib import Path
@@ -137,13 +138,14 @@ def test_three_routes_cost_one_pass(server, together):
 
 def test_under_load_batches_form_and_bad_images_fail_alone(server, tiny_inspector):
     images = [good(4), stained(4), good(5)[:4000], encode(flange(6)[:340], "JPEG")]
+    server.client.post("/score", content=fresh(encode(flange(0)[:1, :1])))  # Must not skew timing.
     expected = sorted(tiny_inspector.inspect(images[i]).score for i in (0, 1, 3))
     frames = (frame for frame, _ in zip(unseen(images), range(2000), strict=False))
     with ThreadPoolExecutor() as pool:
         load = pool.submit(back_to_back, Client(server.port), frames, 32, 300)
         probes = [server.client.get("/readyz").status_code for _ in range(200)]
     statuses = [reply.status for reply in load.result()]
-    assert (statuses.count(200), statuses.count(400), set(probes)) == (1500, 500, {200})
+    assert (Counter(statuses), set(probes)) == ({200: 1500, 400: 500}, {200})
     scores = sorted(reply.json()["score"] for reply in load.result() if reply.status == 200)
     assert scores == pytest.approx(np.repeat(expected, 500), rel=1e-3, abs=1e-3)
     batches = metric(server, "gyroscan_batch_size_count")
