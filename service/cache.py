@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from cachetools import TTLCache
 from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError, ResponseError
@@ -55,11 +56,14 @@ class RedisCache:
 
     def __init__(self, settings: Settings) -> None:
         self._timeout, self._expiry = settings.redis_timeout_ms / 1000, settings.cache_seconds
-        # One retry at once replaces a connection that a restart has closed.
-        pool = BlockingConnectionPool.from_url(
-            str(settings.redis_url), max_connections=CONNECTIONS, retry=Retry(NoBackoff(), 1)
-        )
-        self._redis = Redis(connection_pool=pool)
+        options: dict[str, Any] = {
+            **parse_url(str(settings.redis_url)),
+            "max_connections": CONNECTIONS,
+            "retry": Retry(NoBackoff(), 1),  # Replaces a connection that a restart has closed.
+            # On Python 3.11 the client's own time-out swallows cancellations, ours included.
+            "socket_timeout": None,
+        }
+        self._redis = Redis(connection_pool=BlockingConnectionPool(**options))
         self._up = True
 
     async def get(self, key: str) -> bytes | None:

@@ -11,10 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+import psutil
 
 from models.errors import GyroscanError
 
 START_SECONDS = 180
+STOP_SECONDS = 70
 
 
 def free_port() -> int:
@@ -69,4 +71,15 @@ def served(
             service.wait_until_ready()
             yield service
         finally:
-            process.terminate()
+            _stop(process, log)
+
+
+def _stop(process: "subprocess.Popen[bytes]", log: Path) -> None:
+    process.terminate()
+    try:
+        process.wait(STOP_SECONDS)
+    except subprocess.TimeoutExpired:
+        for child in psutil.Process(process.pid).children(recursive=True):
+            child.kill()
+        process.kill()
+        raise GyroscanError(f"the service did not stop:\n{log.read_text()[-3000:]}") from None

@@ -18,6 +18,8 @@ from service.station import Inspecting
 from service.stations import S, Stations
 from service.uploads import Uploads
 
+STOP_SECONDS = 5
+
 log = logging.getLogger("gyroscan")
 
 
@@ -43,7 +45,7 @@ class Worker:
     async def stop(self) -> None:
         for chore in self._chores:
             chore.cancel()
-        await asyncio.gather(*self._chores, return_exceptions=True)
+        await asyncio.wait(self._chores, timeout=STOP_SECONDS)
 
     @asynccontextmanager
     async def receive(

@@ -43,6 +43,24 @@ def test_a_password_and_tls(tmp_path, tls):
             assert round_trip(redis.url.partition("?")[0]) is None  # An unknown certificate.
 
 
+@pytest.mark.parametrize("query", ["", "?socket_timeout=5"])
+def test_a_call_to_redis_can_be_cancelled_at_any_point(redis, query):
+    """Shutdown, deadlines and the cache's own time-out all rest on this."""
+
+    async def survives(cache, turns):
+        watch = asyncio.create_task(cache.watch())
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        watch.cancel()
+        return bool((await asyncio.wait([watch], timeout=2))[1])
+
+    async def run():
+        cache = RedisCache(Settings(redis_url=redis.url + query))
+        return [turns for turns in range(40) if await survives(cache, turns)]
+
+    assert asyncio.run(run()) == []
+
+
 def test_no_fault_of_redis_costs_a_request_or_changes_a_result(shared_home, redis, tmp_path):
     env = {
         "BENTOML_HOME": str(shared_home),
