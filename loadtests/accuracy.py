@@ -39,10 +39,10 @@ RUNS = [*PEERS, *PRESETS, *(f"balanced/{variant}" for variant in VARIANTS)]
 @contextmanager
 def trunk_remembering() -> Iterator[None]:
     """Runs on one set show the frozen trunk the same pixels many times over."""
-    memory: dict[Any, torch.Tensor] = {}
+    memory: dict[Any, Any] = {}
     forward = Trunk.forward
 
-    def remembering(trunk: Trunk, pixels: torch.Tensor) -> torch.Tensor:
+    def remembering(trunk: Trunk, pixels: torch.Tensor) -> Any:
         key = trunk.config, pixels.shape, hashlib.sha256(pixels.cpu().numpy()).digest()
         if key not in memory:
             memory[key] = forward(trunk, pixels)
@@ -105,17 +105,17 @@ def ours(run: str, root: Path, items: list[Labelled]) -> dict[str, Any]:
 
 def leave_one_out() -> None:
     """Judges each set by the fusion weights that are best on the other four."""
-    choices = list(
-        product((0.05, 0.15, 0.33), (0.2, 0.4, 0.6), (0.5, 0.85, 1), (0, 1, 2), (0, 1, 9))
-    )
+    shares = (0.05, 0.15, 0.33), (0.2, 0.4, 0.6), (0.5, 0.85, 1)
+    choices = list(product(*shares, (0, 1, 2), (0, 1, 9), (0, 1, 9)))
     errors = np.zeros((len(choices), len(COMPARED)))
     for column, name in enumerate(COMPARED):
         z = dict(np.load(WORK / "scores" / f"balanced-{name}.npz"))
-        for row, (vae, flaw, layout, wide_handicap, flaw_handicap) in enumerate(choices):
+        for row, (vae, flaw, layout, *handicaps) in enumerate(choices):
             votes = [
                 vae * z["sp_vae"] + flaw * z["flaw"] + (1 - vae - flaw) * z["novelty"],
-                layout * z["layout"] + (1 - layout) * z["positions"] - wide_handicap,
-                z["flaw"] - flaw_handicap,
+                layout * z["layout"] + (1 - layout) * z["positions"] - handicaps[0],
+                z["flaw"] - handicaps[1],
+                *([z["whole"] - handicaps[2]] if "whole" in z else []),
             ]
             errors[row, column] = 1 - image_auroc(np.logaddexp.reduce(votes), z["bad"])
     best = (errors.sum(1, keepdims=True) - errors).argmin(0)

@@ -29,6 +29,7 @@ from loadtests.rig import RedisServer, memory_mib, metric
 from models import dense
 from models.presets import PRESETS
 from models.runner import inputs
+from models.trunks import narrow_type
 from service.launch import Served, served
 from service.store import Store
 
@@ -91,7 +92,7 @@ class Bench:
         with counter, torch.inference_mode():
             detector(*inputs([model.spec.tiling.plan(600, 600).blank_tile()]))
         trunk = sum(counter.get_flop_counts()["FeatureDetector.trunk"].values())
-        narrow = torch.bfloat16 if dense.has_fast_bfloat16() else torch.float32
+        narrow = narrow_type(torch.device("cpu"))
         work = [(trunk, narrow), (counter.get_total_flops() - trunk, torch.float32)]
         return 1000 * sum(flops / matrix_rate(dtype) for flops, dtype in work)
 

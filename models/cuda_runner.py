@@ -79,9 +79,6 @@ class CudaRunner(Runner):
         self._captured: list[Tensor] = []
         torch.cuda.synchronize(device)
 
-    def _prepare(self, exact: bool) -> None:
-        self.detector.compute_in(torch.float32 if exact else torch.float16)
-
     @torch.inference_mode()
     def warm_up(self, tile: Tile) -> None:
         """Captures graphs for tiles like this one. Other shapes run without a graph."""

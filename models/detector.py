@@ -9,7 +9,7 @@ from models import dense
 from models.dense import LinearGELU
 from models.fusion import Recipe, Vote
 from models.geometry.layers import NearestCentre
-from models.network import GRID, Detector, Tensors, barycentre_sums, pool
+from models.network import GRID, Detector, Tensors, barycentre_sums, frame_shares, pool
 from models.sp_vae import SPVAE, SPVAEConfig
 from models.svdd import SVDD, GridSVDD, SVDDConfig
 from models.trunks import PATCH, Trunk, TrunkConfig, halved
@@ -22,13 +22,14 @@ REACH = 0.05
 @dataclass(frozen=True)
 class HeadsConfig:
     curvature: float = -1.0
-    features: int = 512
-    hidden: int = 400
+    features: int = 384
+    hidden: int = 256
     latent: int = 48
     directions: int = 128
-    centres: int = 2000
+    centres: int = 1536
     layouts: int = 256
     positions: int = 1
+    wholes: int = 0  # Only for aligned parts: the variety of others would drown it.
     detail_centres: int = 0  # With any, tiles come at twice the resolution, for that head alone.
     excused: int = 0  # Cells of good lessons.
     defects: int = 0
@@ -75,14 +76,15 @@ class Heads(nn.Module):
     flaw        the same, in a metric trained to stretch what synthetic defects change
     layout      each of 3 x 3 overlapping quarters against that quarter of the good frames
     positions   each of 8 x 8 positions against its mean
+    whole       the trunk's class token against its mean
     detail      like flaw, on patches of half the size
     taught      a patch's likeness to defects that were taught
     """
 
-    def __init__(self, config: HeadsConfig, inputs: int) -> None:
+    def __init__(self, config: HeadsConfig, trunk: TrunkConfig) -> None:
         super().__init__()
         k, width, hidden = config.curvature, config.features, config.hidden
-        self.project = nn.Linear(inputs, width)
+        self.project = nn.Linear(trunk.features, width)
         self.sp_vae = SPVAE(
             SPVAEConfig(k, hidden, config.latent),
             LinearGELU(width, hidden),
@@ -93,13 +95,14 @@ class Heads(nn.Module):
         self.flaw = SVDD(trained, nn.Linear(width, config.directions, bias=False))
         self.detail: SVDD | None = None
         if config.detail:
-            self.project_detail = nn.Linear(inputs, width)
+            self.project_detail = nn.Linear(trunk.features, width)
             self.detail = SVDD(
                 replace(trained, centres=config.detail_centres),
                 nn.Linear(width, config.directions, bias=False),
             )
         self.layout = GridSVDD(3, GRID // 2, width, config.layouts, k)
         self.positions = GridSVDD(GRID, 1, width, config.positions, k)
+        self.whole = GridSVDD(1, 1, trunk.width, config.wholes, k) if config.wholes else None
         self.excused = (
             NearestCentre(self.novelty.space, width, config.excused) if config.excused else None
         )
@@ -113,7 +116,8 @@ class FeatureDetector(Detector):
 
     def forward(self, pixels: Tensor, rows: Tensor, columns: Tensor) -> tuple[Tensors, Tensors]:
         heads = self.heads
-        features = heads.project(self.trunk(halved(pixels) if heads.detail else pixels))
+        cells, token = self.trunk(halved(pixels) if heads.detail else pixels)
+        features = heads.project(cells)
         error, latent = heads.sp_vae(features)
         flaw, point = heads.flaw(features)
         novelty, place = heads.novelty(features)
@@ -122,22 +126,25 @@ class FeatureDetector(Detector):
             maps["novelty"] = novelty.minimum(heads.excused(place))
             maps["sp_vae"] *= maps["novelty"] / novelty
         if heads.detail:
-            fine = heads.project_detail(self.trunk(pixels))
+            fine = heads.project_detail(self.trunk(pixels)[0])
             maps["detail"] = heads.detail(fine)[0]
         if heads.taught:
             maps["taught"] = heads.taught(features)
         if self.with_features:
             maps |= {"features": features} | ({"detail_features": fine} if heads.detail else {})
+        shares = frame_shares(rows, columns)
         return maps, {
             "grid": pool(features, rows, columns),
-            "sp_vae": barycentre_sums(heads.sp_vae.space, latent, rows, columns),
-            "svdd": barycentre_sums(heads.flaw.space, point, rows, columns),
+            "token": token * shares.sum(-1)[..., None, None],
+            "sp_vae": barycentre_sums(heads.sp_vae.space, latent, shares),
+            "svdd": barycentre_sums(heads.flaw.space, point, shares),
         }
 
     def summarise(self, sums: Tensors) -> Tensors:
         heads = self.heads
         return {
-            **({"grid": sums["grid"]} if self.with_features else {}),
+            **({"grid": sums["grid"], "token": sums["token"]} if self.with_features else {}),
+            **({"whole": heads.whole(sums["token"])} if heads.whole else {}),
             "layout": heads.layout(sums["grid"]),
             "positions": heads.positions(sums["grid"]),
             "sp_vae_embedding": heads.sp_vae.space.from_moments(sums["sp_vae"]),
@@ -172,6 +179,8 @@ class FeatureNetwork:
         votes = [Vote(local), wide, Vote({finest: 1}, 1)]
         # Where a piece is missing, only the positions know the place.
         heat = {"positions": 0.2} | {name: 0.8 * weight for name, weight in local.items()}
+        if self.heads.wholes:
+            votes.append(Vote({"whole": 1}))
         if self.heads.defects:
             votes.append(Vote({"taught": 1}, 2))
             heat = {name: 0.5 * share for name, share in heat.items()} | {"taught": 0.5}
@@ -180,4 +189,4 @@ class FeatureNetwork:
         return Recipe(tuple(votes), heat)
 
     def detector(self) -> FeatureDetector:
-        return FeatureDetector(Trunk(self.trunk), Heads(self.heads, self.trunk.features))
+        return FeatureDetector(Trunk(self.trunk), Heads(self.heads, self.trunk))

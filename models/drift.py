@@ -11,7 +11,7 @@ import numpy as np
 from scipy.optimize import nnls
 
 from models.disturbances import blurred, lit, moved
-from models.frames import Reading
+from models.frames import ALIGNED, Reading, aligned
 from models.limits import Look
 
 CAUSES = ("light", "focus", "shift", "product")
@@ -19,7 +19,6 @@ WINDOW = 100
 # The least changes that count, where good frames vary too little to set a wider limit.
 LEAST_LIGHT, LEAST_FOCUS, LEAST_SHIFT, LEAST_PRODUCT = math.log(1.15), math.log(1.25), 0.015, 1.0
 STANDARD_ERRORS = 4.5
-ALIGNED = 0.8  # Correlation of frames with their mean, above which a shift can be seen.
 
 # What each cause is tried as when a model is fitted, to learn how it moves the embedding.
 TRIALS: dict[str, list[Callable[[np.ndarray], np.ndarray]]] = {
@@ -85,12 +84,8 @@ class Drift:
         )
         self._limits = np.maximum([LEAST_LIGHT, LEAST_LIGHT, LEAST_FOCUS], STANDARD_ERRORS * noise)
 
-        thumbnails = evidence["thumbnails"].astype(np.float32)
-        self._scene = thumbnails.mean(0)
-        likeness = [
-            cv2.matchTemplate(t, self._scene, cv2.TM_CCOEFF_NORMED).item() for t in thumbnails
-        ]
-        self._aligned = np.median(likeness) > ALIGNED
+        self._scene = evidence["thumbnails"].mean(0, dtype=np.float32)
+        self._aligned = aligned(evidence["thumbnails"])  # Otherwise no shift can be seen.
 
         points = evidence["embeddings"]
         self._centre = _central(points)

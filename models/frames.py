@@ -19,6 +19,7 @@ from models.tiling import Tile, Tiling
 
 STATISTICS = ("brightness", "contrast", "sharpness", "glare")
 THUMBNAIL = 32
+ALIGNED = 0.8  # Correlation of two thumbnails, above which they show the same scene.
 READ_AHEAD = 3
 
 
@@ -105,6 +106,14 @@ class Frame:
             ):
                 self.add(index, output)
         return self.reading(runner)
+
+
+def aligned(thumbnails: np.ndarray) -> bool:
+    """Whether these frames show a like part in the same place."""
+    pictures = thumbnails.astype(np.float32)
+    scene = pictures.mean(0)
+    likeness = [cv2.matchTemplate(p, scene, cv2.TM_CCOEFF_NORMED).item() for p in pictures]
+    return bool(np.median(likeness) > ALIGNED)
 
 
 def open_frames(

@@ -23,8 +23,8 @@ def raw_scores(maps: Maps) -> Scores:
             "layout": float(maps["layout"].mean()),
             "positions": float(maps["positions"].max()),
         }
-    if "taught" in maps:
-        scores["taught"] = float(maps["taught"].max())
+    for name in filter(maps.__contains__, ("whole", "taught")):
+        scores[name] = float(maps[name].max())
     for name in filter(maps.__contains__, PEAKED):
         cells = np.sort(maps[name], axis=None)
         scores[name] = float(cells[-PEAK_CELLS:].mean() - BACKGROUND * cells[len(cells) // 2])

@@ -127,12 +127,18 @@ class Photo:
             # It averages while it decodes, which gives what `reduce` gives for other formats.
             pixels = simplejpeg.decode_jpeg(self._data, space, False, False, height, width)
         except ValueError as error:
-            if _BROKEN_JPEG.search(str(error)):
-                raise
+            # Only the first complaint is heard, so a quirk can hide that the data ends early.
+            if _BROKEN_JPEG.search(str(error)) or self._ends_in_filler():
+                raise UnreadableImage(f"the image is damaged or incomplete: {error}") from None
             return None
         if space == "CMYK" or pixels.shape[:2] != (height, width):
             return None
         return Image.fromarray(pixels[..., 0] if space == "GRAY" else pixels)
+
+    def _ends_in_filler(self) -> bool:
+        width, height = self._image.size
+        corner = self._image.crop((max(0, width - 8), max(0, height - 8), width, height))
+        return bool((np.asarray(corner) == 128).all())
 
     def _upright(self, image: Image.Image) -> Image.Image:
         return image if self._turn is None else image.transpose(self._turn)

@@ -7,7 +7,7 @@ from functools import cached_property
 import cv2
 import numpy as np
 
-WORKING_PIXELS = 256 * 256
+WORKING_PIXELS = 192 * 192
 OF_PEAK = 0.55  # A defect's edge, as a share of its own peak.
 CLEAR = 2.0  # Heat that marks a defect even beside a much stronger one.
 

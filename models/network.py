@@ -54,7 +54,11 @@ def pool(cells: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     return columns[:, None] @ (rows @ cells.flatten(2)).unflatten(2, cells.shape[2:])
 
 
-def barycentre_sums(space: Space, points: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+def frame_shares(rows: Tensor, columns: Tensor) -> Tensor:
+    """[batch, 1, cells]: how much of the frame each cell of a tile speaks for."""
+    return (rows.mean(1)[:, :, None] * columns.mean(1)[:, None]).flatten(1)[:, None]
+
+
+def barycentre_sums(space: Space, points: Tensor, shares: Tensor) -> Tensor:
     """A tile's part of the frame's gyrobarycentre, from a point for each of its cells."""
-    whole = rows.mean(1, keepdim=True), columns.mean(1, keepdim=True)
-    return pool(space.moments(points), *whole).flatten(1)
+    return torch.bmm(shares, space.moments(points).flatten(1, 2)).flatten(1)

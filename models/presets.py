@@ -56,18 +56,18 @@ PRESETS = {
     for preset in (
         FeaturePreset(
             "fast",
-            Tiling(cells=81, min_side=4),
-            taps=(3, 5, 7),
+            Tiling(cells=64, min_side=4),
+            taps=(2, 4, 6),
             heads=HeadsConfig(
-                features=256, hidden=200, latent=32, directions=64, centres=1000, layouts=128
+                features=256, hidden=128, latent=32, directions=64, centres=1000, layouts=128
             ),
         ),
-        FeaturePreset("balanced", Tiling(cells=196), taps=(3, 7, 11)),
+        FeaturePreset("balanced", Tiling(cells=169), taps=(3, 7, 11)),
         FeaturePreset(
             "accurate",
             Tiling(cells=196, cell=28, tile_side=16, max_zoom=4),
             taps=(3, 7, 11),
-            heads=HeadsConfig(centres=3000, detail_centres=3000),
+            heads=HeadsConfig(features=512, hidden=400, centres=3000, detail_centres=3000),
             training=Training(vae_steps=600),
         ),
     )

@@ -78,7 +78,7 @@ def specks(
 def without(maps: Maps, zones: np.ndarray, fusion: Fusion) -> dict[str, np.ndarray]:
     """The maps with what lies in the zones set to the level of an ordinary cell."""
     changed = dict(maps)
-    for name in maps.keys() & {*fusion.scales, *PIXEL_MAPS} - {"layout"}:
+    for name in maps.keys() & {*fusion.scales, *PIXEL_MAPS} - {"layout", "whole"}:
         cover = cv2.resize(zones, maps[name].shape[::-1], interpolation=cv2.INTER_AREA)
         # Patch maps keep every cell that is mostly outside the zones.
         hidden = cover >= (0.1 if name == "positions" else 0.5)

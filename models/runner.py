@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from models import dense
 from models.network import GRID, Detector, Tensors
 from models.tiling import Tile, shares
+from models.trunks import narrow_type
 
 Arrays = dict[str, np.ndarray]
 Shape = tuple[int, ...]
@@ -49,11 +49,7 @@ class Runner:
     def __init__(self, detector: Detector, exact: bool = False) -> None:
         """`exact` keeps the trunk in float32 even where 16 bits are faster."""
         self.detector = detector.eval().requires_grad_(False).to(self.device)
-        self._prepare(exact)
-
-    def _prepare(self, exact: bool) -> None:
-        narrow = dense.has_fast_bfloat16() and not exact
-        self.detector.compute_in(torch.bfloat16 if narrow else torch.float32)
+        self.detector.compute_in(torch.float32 if exact else narrow_type(self.device))
 
     def warm_up(self, tile: Tile) -> None:
         """Builds the kernels for every batch of tiles like this one."""

@@ -30,9 +30,12 @@ class SPVAE(nn.Module):
         self.gyroplane = Gyroplane(self.space, config.latent, config.hidden)
         self.decoder = decoder
 
-    def posterior(self, x: Tensor) -> WrappedNormal:
+    def _encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
         tangent, spread = self.head(self.encoder(x)).chunk(2, -1)
-        mean = self.space.exp0(tangent * (self.prior_scale / 2))
+        return self.space.exp0(tangent * (self.prior_scale / 2)), spread
+
+    def posterior(self, x: Tensor) -> WrappedNormal:
+        mean, spread = self._encode(x)
         return WrappedNormal(self.space, mean, self.prior_scale * (spread - 2).sigmoid() + 1e-4)
 
     def decode(self, z: Tensor) -> Tensor:
@@ -57,5 +60,5 @@ class SPVAE(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """What the posterior mean fails to reconstruct, and that mean."""
-        mean = self.posterior(x).mean
+        mean = self._encode(x)[0]
         return x - self.decode(mean), mean

@@ -64,9 +64,10 @@ class GridSVDD(nn.Module):
 
     def pool(self, grid: Tensor) -> Tensor:
         """Window means of [batch, bands, bands, features], as [batch, positions, features]."""
-        stride = (grid.shape[1] - self.window) // (self.side - 1)
-        means = nn.functional.avg_pool2d(grid.permute(0, 3, 1, 2), self.window, stride)
-        return means.flatten(2).mT
+        if self.window > 1:
+            stride = (grid.shape[1] - self.window) // (self.side - 1)
+            grid = nn.functional.avg_pool2d(grid.movedim(3, 1), self.window, stride).movedim(1, 3)
+        return grid.flatten(1, 2)
 
     def embed(self, grid: Tensor) -> Tensor:
         return self.space.exp0(self.encoder(self.pool(grid) - self.origin))

@@ -111,8 +111,9 @@ def _admit(detector: FeatureDetector, result: Inspection, heat: np.ndarray) -> N
     heads.flaw.centres.add(heads.flaw.embed(unusual("features")))
     if heads.detail:
         heads.detail.centres.add(heads.detail.embed(unusual("detail_features")))
-    for grid in (heads.layout, heads.positions):
-        grid.centres.add(grid.embed(torch.from_numpy(arrays["grid"])[None]).transpose(0, 1))
+    for svdd, name in ((heads.layout, "grid"), (heads.positions, "grid"), (heads.whole, "token")):
+        if svdd:
+            svdd.centres.add(svdd.embed(torch.from_numpy(arrays[name])[None]).transpose(0, 1))
 
 
 def _defect(result: Inspection, heat: np.ndarray, mask: np.ndarray | None) -> Tensor:
@@ -136,6 +137,7 @@ def _with_weights(model: Model, detector: FeatureDetector) -> Model:
         detail_centres=heads.detail.centres.count if heads.detail else 0,
         layouts=heads.layout.centres.count,
         positions=heads.positions.centres.count,
+        wholes=heads.whole.centres.count if heads.whole else 0,
         defects=heads.taught.examples.out_features if heads.taught else 0,
     )
     spec = replace(model.spec, network=replace(network, heads=sizes))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
 
+import cv2
 import numpy as np
 from PIL import Image
 
@@ -78,12 +79,15 @@ class Plan:
     def cut(self, image: Image.Image, index: int) -> Tile:
         """One tile of the frame, which was decoded with this plan's `shrink`."""
         rows, columns = self.places[index]
-        x, y = self.width / self.shrink / self.columns, self.height / self.shrink / self.rows
-        right, bottom = min(columns.stop * x, image.width), min(rows.stop * y, image.height)
+        x, y = image.width / self.columns, image.height / self.rows
+        box = columns.start * x, rows.start * y, columns.stop * x, rows.stop * y
         size = (columns.stop - columns.start) * self.cell, (rows.stop - rows.start) * self.cell
-        box = columns.start * x, rows.start * y, right, bottom
-        tile = image.resize(size, Image.Resampling.BICUBIC, box)
-        return Tile(np.asarray(tile if tile.mode == "RGB" else tile.convert("RGB")), rows, columns)
+        # Averaging, so that no hairline falls between samples.
+        how = cv2.INTER_AREA if min(x, y) > self.cell else cv2.INTER_CUBIC
+        tile = cv2.resize(np.asarray(image.crop(box)), size, interpolation=how)
+        return Tile(
+            tile if tile.ndim == 3 else cv2.cvtColor(tile, cv2.COLOR_GRAY2RGB), rows, columns
+        )
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,14 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from models.dense import LinearGELU
+from models.dense import LinearGELU, has_fast_bfloat16, pack
 from models.errors import BadModel
 
 PATCH = 14
 PREFIX = 5  # The class token and four registers.
 HEAD = 64
 TRAINED_GRID = 37
+TOUCHY_BLOCKS = 2  # Later blocks magnify what these round, so they keep more digits.
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
@@ -66,6 +67,13 @@ def halved(pixels: Tensor) -> Tensor:
     return F.avg_pool2d(pixels.permute(0, 3, 1, 2).float(), 2).permute(0, 2, 3, 1).contiguous()
 
 
+def narrow_type(device: torch.device) -> torch.dtype:
+    """The fastest type for the trunk's matrix products."""
+    if device.type == "cuda":
+        return torch.float16
+    return torch.bfloat16 if has_fast_bfloat16() else torch.float32
+
+
 def _norm(x: Tensor) -> Tensor:
     return F.layer_norm(x, x.shape[-1:], eps=1e-6)
 
@@ -80,17 +88,17 @@ class Block(nn.Module):
         self.down = nn.Linear(4 * width, width)
 
     def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        """Adds to x [batch, tokens, width], kept in float32 so that rounding does not pile up."""
-        q, k, v = (
-            self.qkv(_norm(x).to(dtype)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        )
+        """Adds to x [batch, tokens, width], which may be of a wider type than the products."""
+        qkv = self.qkv(_norm(x).to(dtype)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         if x.is_cpu and dtype == torch.bfloat16:  # Twice as fast as the fused kernel there.
-            q, k = q.flatten(0, 1), k.flatten(0, 1)
-            # Taking each token's own logit off before rounding keeps the ones that matter small.
-            logits = torch.baddbmm((q * k).sum(-1, keepdim=True), q, k.mT, beta=-1)
-            mixed = logits.softmax(-1).unflatten(0, v.shape[:2]) @ v
+            q, k, v = qkv.contiguous().flatten(1, 2)  # Each product would copy its own.
+            if x.dtype == dtype:
+                logits = torch.bmm(q, k.mT)
+            else:  # Taking each token's own logit off before rounding keeps the large ones exact.
+                logits = torch.baddbmm((q * k).sum(-1, keepdim=True), q, k.mT, beta=-1)
+            mixed = torch.bmm(logits.softmax(-1), v).unflatten(0, (-1, self.heads))
         else:
-            mixed = F.scaled_dot_product_attention(q, k, v, scale=1.0)
+            mixed = F.scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], scale=1.0)
         x += self.out(mixed.transpose(1, 2).flatten(2))
         x += self.down(self.up(_norm(x).to(dtype)))
         return x
@@ -116,6 +124,12 @@ class Trunk(nn.Module):
         self.embed.to(dtype)
         self.blocks.to(dtype)
 
+    def ready_on(self, device: torch.device) -> None:
+        """For use without a runner. Afterwards it cannot be saved."""
+        self.to(device).compute_in(narrow_type(device))
+        if device.type == "cpu":
+            pack(self)
+
     def _positions(self, rows: int, columns: int) -> Tensor:
         grid = F.interpolate(self.position, (rows, columns), mode="bicubic", antialias=True)
         tokens = grid.flatten(2).mT.contiguous()
@@ -123,8 +137,9 @@ class Trunk(nn.Module):
             torch.cuda.current_stream(tokens.device).synchronize()
         return tokens
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        """[batch, height, width, 3] of 0 to 255 to float32 [batch, rows, columns, features]."""
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """From [batch, height, width, 3] of 0 to 255, float32 [batch, rows, columns, features] of
+        the cells, and the class token, which speaks for them all, as [batch, 1, 1, width]."""
         batch, rows, columns = len(pixels), pixels.shape[1] // PATCH, pixels.shape[2] // PATCH
         patches = pixels.view(batch, rows, PATCH, columns, PATCH * 3).transpose(2, 3)
         # Whole numbers this small are exact in 16-bit floats.
@@ -132,10 +147,11 @@ class Trunk(nn.Module):
         x = torch.cat([self.prefix.expand(batch, -1, -1), x + self.positions(rows, columns)], 1)
         taps = []
         for index, block in enumerate(self.blocks):
-            x = block(x, self.dtype)
+            x = block(x if index < TOUCHY_BLOCKS else x.to(self.dtype), self.dtype)
             if index in self.config.taps:
-                taps.append(_norm(x[:, PREFIX:]))
-        return torch.cat(taps, -1).unflatten(1, (rows, columns))
+                taps.append(_norm(x.float()))
+        cells = torch.cat([tap[:, PREFIX:] for tap in taps], -1)
+        return cells.unflatten(1, (rows, columns)), taps[-1][:, None, :1]
 
 
 def pretrained(file: Path, taps: tuple[int, ...]) -> Trunk:

@@ -24,6 +24,7 @@ from service.threads import in_own_thread, to_the_end
 
 T = TypeVar("T")
 
+AFTER_REPLY = 0.001  # Seconds that bookkeeping waits, to be out of the way of the reply.
 SMALL_BODY = 512 * 1024  # Hashed sooner than a thread would wake.
 JPEG = b"\xff\xd8"
 SMALL_FRAME = 2_000_000
@@ -118,7 +119,7 @@ class Pipeline:
     async def _after_reply(self, key: str, station: Inspecting, reading: Reading) -> None:
         """Until the cache has the reading, it is answered from `_unwritten`."""
         try:
-            await asyncio.sleep(0.001)
+            await asyncio.sleep(AFTER_REPLY)
             await self.cache.put(key, reading.to_bytes())
             station.watch(reading)
         finally:

@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect, Request
 from models.inspection import Inspection
 from service import metrics
 from service.errors import DeadlinePassed
-from service.pipeline import Pipeline
+from service.pipeline import AFTER_REPLY, Pipeline
 from service.settings import Settings
 from service.station import Inspecting
 from service.stations import S, Stations
@@ -68,7 +68,7 @@ class Worker:
             inspection, cached = await self.pipeline.inspect(station, image, deadline)
             result = Inspected(inspection, station, cached, image)
             entry = result, request.scope["path"], part_id, time.monotonic() - start
-            asyncio.get_running_loop().call_soon(_record, *entry)  # Not in the reply's way.
+            asyncio.get_running_loop().call_later(AFTER_REPLY, _record, *entry)
             yield result
 
 

@@ -1,14 +1,17 @@
 """Learns heads on a frozen trunk."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
 from models import trunks
-from models.cuda_runner import runner_for
-from models.detector import FeatureDetector, FeatureNetwork, Heads, HeadsConfig
+from models.cuda_runner import device_for
+from models.detector import FeatureNetwork, HeadsConfig
 from models.fitting.job import Job, Trained
 from models.fitting.sampling import Sample, sample
 from models.fitting.training import Training, train_heads
+from models.frames import aligned
 
 
 class FeatureLearner:
@@ -16,11 +19,8 @@ class FeatureLearner:
         self, job: Job, taps: tuple[int, ...], heads: HeadsConfig, training: Training
     ) -> None:
         trunk = trunks.pretrained(job.trunk_weights or trunks.SMALL.fetch(), taps)
-        self._trunk, self._heads, self._training = trunk.config, heads, training
         self._weights = trunk.state_dict(prefix="trunk.")
-        runner_for(
-            FeatureDetector(trunk, Heads(heads, trunk.config.features)), job.device
-        )  # Readies it.
+        trunk.ready_on(device_for(job.device))
 
         def read(label: str, halve: bool) -> Sample:
             return sample(job.all_frames(label), job.plans(), trunk, job.seed, halve)
@@ -28,9 +28,11 @@ class FeatureLearner:
         self._sample = read("Reading images", halve=heads.detail)
         self._detail = read("Reading their detail", halve=False) if heads.detail else None
         self.thumbnails = self._sample.thumbnails
+        self._heads = replace(heads, wholes=int(aligned(self.thumbnails)))
+        self._training = training
 
     def train(self, images: np.ndarray) -> Trained:
         chosen = torch.from_numpy(images)
         heads, config = train_heads(self._sample, chosen, self._heads, self._training, self._detail)
         weights = self._weights | heads.state_dict(prefix="heads.")
-        return Trained(FeatureNetwork(self._trunk, config), weights)
+        return Trained(FeatureNetwork(self._sample.trunk, config), weights)

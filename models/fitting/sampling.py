@@ -12,10 +12,10 @@ from torch import Tensor
 from models.disturbances import shifted
 from models.fitting.defects import with_defects
 from models.frames import Frame
-from models.network import GRID, pool
+from models.network import GRID, frame_shares, pool
 from models.runner import inputs
 from models.tiling import Plan, Tile
-from models.trunks import Trunk, halved
+from models.trunks import Trunk, TrunkConfig, halved
 
 PATCHES = 60_000
 GRIDS = 256
@@ -55,9 +55,11 @@ class Collector:
 
 @dataclass(frozen=True)
 class Sample:
+    trunk: TrunkConfig
     patches: Rows  # [n, features] of good cells
     flaws: Rows  # [n, features] of cells with a synthetic defect
     grids: Rows  # [n, GRID, GRID, features] of whole frames
+    tokens: Rows  # [n, 1, 1, width] of the same frames
     thumbnails: np.ndarray
 
 
@@ -80,38 +82,50 @@ def sample(
     views = max(1, round(LEAST_TILES / tiles))
     patches, flaws = Collector(PATCHES, width), Collector(PATCHES // 8, width)
     grids = Collector(GRIDS, GRID, GRID, width)
+    tokens = Collector(GRIDS, 1, 1, trunk.config.width, dtype=torch.float32)
     patch_quota, flaw_quota = Quota(PATCHES, tiles * views), Quota(FLAWED_TILES, tiles * views)
     grid_quota = Quota(GRIDS, len(plans) * views)
     thumbnails = []
 
-    def features(pixels: np.ndarray) -> Tensor:
+    def features(pixels: np.ndarray) -> tuple[Tensor, Tensor]:
         with torch.inference_mode():
             batch = torch.tensor(pixels, device=trunk.position.device)[None]
-            cells: Tensor = trunk(halved(batch) if halve else batch)
-        return cells.cpu()
+            cells, token = trunk(halved(batch) if halve else batch)
+        return cells.cpu(), token.cpu()
 
     def some(cells: Tensor, most: int) -> Tensor:
         return cells[torch.from_numpy(rng.permutation(len(cells))[:most])]
 
     def add_flawed(tile: Tile, image: int) -> None:
         flawed = with_defects(tile.pixels, rng)
-        cells = features(flawed)[0]
+        cells = features(flawed)[0][0]
         change = cv2.absdiff(flawed, tile.pixels).max(2)
-        changed = cv2.resize(change, cells.shape[1::-1], interpolation=cv2.INTER_AREA) > 4
+        changed = cv2.resize(change, cells.shape[1::-1], interpolation=cv2.INTER_AREA) > 3
         flaws.add(some(cells[torch.from_numpy(changed)], PATCHES // 8 // FLAWED_TILES), image)
 
     for image, frame in enumerate(frames):
-        thumbnails.append(frame.thumbnail.ravel())
+        thumbnails.append(frame.thumbnail)
         for view in range(views):
             reach = math.ceil(frame.plan.cell / 4) if view else 0
             offset = rng.integers(-reach, reach + 1, 2)
-            grid = torch.zeros(1, GRID, GRID, width)
+            grid, whole = torch.zeros(1, GRID, GRID, width), torch.zeros(())
             for tile in map(frame.tile, range(len(frame))):
-                cells = features(shifted(tile.pixels, *offset) if view else tile.pixels)
+                cells, token = features(shifted(tile.pixels, *offset) if view else tile.pixels)
                 n = cells.shape[1] // (tile.rows.stop - tile.rows.start)  # Patches to a cell.
-                grid += pool(cells, *(s.repeat_interleave(n, 2) / n for s in inputs([tile])[1:]))
+                shares = inputs([tile])[1:]
+                grid += pool(cells, *(s.repeat_interleave(n, 2) / n for s in shares))
+                whole = whole + token * frame_shares(*shares).sum()
                 patches.add(some(cells.flatten(0, 2), patch_quota.take()), image)
                 for _ in range(flaw_quota.take()):
                     add_flawed(tile, image)
-            grids.add(grid[: grid_quota.take()], image)
-    return Sample(patches.rows(), flaws.rows(), grids.rows(), np.stack(thumbnails))
+            if grid_quota.take():
+                grids.add(grid, image)
+                tokens.add(whole, image)
+    return Sample(
+        trunk.config,
+        patches.rows(),
+        flaws.rows(),
+        grids.rows(),
+        tokens.rows(),
+        np.stack(thumbnails),
+    )

@@ -41,7 +41,7 @@ def duplicate_groups(thumbnails: np.ndarray) -> np.ndarray:
     neighbours. The first alone would join all well-aligned parts, the second a rare variant.
     """
     count = len(thumbnails)
-    points = thumbnails - thumbnails.mean(0, dtype=np.float32)
+    points = (thumbnails - thumbnails.mean(0, dtype=np.float32)).reshape(count, -1)
     norms, rank = (points * points).sum(1), min(NEIGHBOURS, count - 1)
     neighbours, gaps = np.empty((count, rank + 1), int), np.empty((count, rank + 1))
     for start in range(0, count, 256):

@@ -42,7 +42,7 @@ def train_heads(
         detail_centres=min(config.detail_centres, max(1, len(patches) // 4)),
         layouts=len(grids),
     )
-    heads = Heads(config, patches.shape[1])
+    heads = Heads(config, sample.trunk)
 
     good, exemplars = _cover(heads.project, patches, config.centres)
     heads.novelty.centres.place(heads.novelty.embed(exemplars))
@@ -53,6 +53,8 @@ def train_heads(
     grids = _apply(heads.project, grids)
     _place_grid(heads.layout, grids, each=True)
     _place_grid(heads.positions, grids, each=False)
+    if heads.whole:
+        _place_grid(heads.whole, sample.tokens.of(chosen), each=False)
     if heads.detail and detail:
         good, exemplars = _cover(
             heads.project_detail, detail.patches.of(chosen), config.detail_centres

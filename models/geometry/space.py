@@ -21,7 +21,15 @@ def square(x: Tensor) -> Tensor:
 
 
 def norm(x: Tensor) -> Tensor:
-    return square(x).clamp_min(TINY).sqrt()
+    return torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_min(TINY**0.5)
+
+
+def _asinh(x: Tensor) -> Tensor:
+    """torch's own takes a CPU's numbers one at a time, which for many is several times slower."""
+    if not x.is_cpu or x.numel() < 4096:
+        return x.asinh()
+    sign, xx = x.new_ones(()).copysign(x.detach()), x * x
+    return sign * (sign * x + xx / (1 + (1 + xx).sqrt())).log1p()
 
 
 def geoopt() -> Any:
@@ -38,9 +46,8 @@ class Space:
     def _trig(self, x: Tensor, on_ball: Any, on_sphere: Any) -> Tensor:
         if self.k == 0:
             return x
-        root = math.sqrt(abs(self.k))
-        result: Tensor = (on_ball if self.k < 0 else on_sphere)(root * x)
-        return result / root
+        root, function = math.sqrt(abs(self.k)), on_ball if self.k < 0 else on_sphere
+        return function(x) if root == 1 else function(root * x) / root
 
     def tan(self, x: Tensor) -> Tensor:
         return self._trig(x, lambda t: t.tanh().clamp(-EDGE, EDGE), torch.tan)
@@ -52,7 +59,7 @@ class Space:
         return self._trig(x, torch.sinh, torch.sin)
 
     def arsin(self, x: Tensor) -> Tensor:
-        return self._trig(x, torch.asinh, lambda t: t.clamp(-EDGE, EDGE).asin())
+        return self._trig(x, _asinh, lambda t: t.clamp(-EDGE, EDGE).asin())
 
     def room(self, x: Tensor) -> Tensor:
         """1 + k‖x‖², which is 2 over the conformal factor λ."""

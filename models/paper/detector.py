@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from models.fusion import Recipe, Vote
-from models.network import Detector, Tensors, barycentre_sums
+from models.network import Detector, Tensors, barycentre_sums, frame_shares
 from models.paper.networks import conv_decoder, conv_encoder, resnet_encoder
 from models.sp_vae import SPVAE, SPVAEConfig
 from models.svdd import SVDD, SVDDConfig
@@ -74,9 +74,10 @@ class PaperDetector(Detector):
             "reconstruction": squared,
             "gradient": gradient.abs().mean(1),
         }
+        shares = frame_shares(rows, columns)
         return maps, {
-            "sp_vae": barycentre_sums(self.sp_vae.space, everywhere(latent), rows, columns),
-            "svdd": barycentre_sums(self.svdd.space, everywhere(point), rows, columns),
+            "sp_vae": barycentre_sums(self.sp_vae.space, everywhere(latent), shares),
+            "svdd": barycentre_sums(self.svdd.space, everywhere(point), shares),
         }
 
     def summarise(self, sums: Tensors) -> Tensors:

@@ -100,7 +100,7 @@ class PaperLearner:
         tiles, thumbnails = Collector(TILES, SIDE, SIDE, 3, dtype=torch.uint8), []
         quota = Quota(TILES, sum(len(plan.places) for plan in job.plans()))
         for image, frame in enumerate(job.all_frames("Reading images")):
-            thumbnails.append(frame.thumbnail.ravel())
+            thumbnails.append(frame.thumbnail)
             for index in range(len(frame)):
                 if quota.take():
                     tiles.add(torch.tensor(frame.tile(index).pixels)[None], image)

@@ -48,7 +48,7 @@ class Regions(nn.Module):
             tile = plan.cut(image, index).pixels
             responses = self.filters.responses(mirrored(tile, SIDE), 2)
             texture = F.avg_pool2d(responses, PATCH // 2).sqrt().permute(0, 2, 3, 1)
-            cells = torch.cat([texture, self.trunk(torch.tensor(tile)[None])], -1)[0]
+            cells = torch.cat([texture, self.trunk(torch.tensor(tile)[None])[0]], -1)[0]
             grid[rows.in_frame(), columns.in_frame()] = cells[rows.in_tile(), columns.in_tile()]
         return grid
 

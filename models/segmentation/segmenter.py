@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from pydantic import TypeAdapter
 
-from models import checkpoint, dense, trunks
+from models import checkpoint, trunks
 from models.errors import GyroscanError, ImageTooLarge
 from models.images import Photo
 from models.model import read_weights, write_folder
@@ -53,8 +53,7 @@ def _read(photo: Photo, spec: SegmenterSpec) -> tuple[np.ndarray, np.ndarray]:
 
 def _ready(method: Windows | Regions) -> None:
     if isinstance(method, Regions):
-        method.trunk.compute_in(torch.bfloat16 if dense.has_fast_bfloat16() else torch.float32)
-        dense.pack(method.trunk)
+        method.trunk.ready_on(torch.device("cpu"))
 
 
 class Segmenter:

@@ -50,7 +50,7 @@ class Windows(nn.Module):
         windows = self.representations(pixels, chosen).flatten(1)
         self.centres.copy_(kmeans(windows, len(self.centres))[1].view_as(self.centres))
 
-    def labels(self, pixels: np.ndarray, tissue: np.ndarray) -> np.ndarray:
+    def labels(self, pixels: np.ndarray, _tissue: np.ndarray) -> np.ndarray:
         """The nearest centre for the window around every pixel."""
         padded = mirrored(pixels, WINDOW)
         tops = range(0, len(pixels), BAND)

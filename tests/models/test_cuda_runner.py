@@ -28,7 +28,7 @@ def test_half_precision_does_not_overflow_the_trunk(real_model):
     exact.compute_in(torch.float32)
     half.compute_in(torch.float16)
     pixels = torch.from_numpy(flange(0, scratched=True)[None, 100:212, 200:312].copy())
-    assert torch.cosine_similarity(half(pixels), exact(pixels), -1).min() > 0.999
+    assert torch.cosine_similarity(half(pixels)[0], exact(pixels)[0], -1).min() > 0.999
 
 
 @pytest.fixture(scope="module")

@@ -112,6 +112,14 @@ def test_density_matches_the_change_of_variables_in_five_dimensions(k):
     assert_close(WrappedNormal(space, means[0], scale).log_prob(wrap(v)), expected)
 
 
+def test_arsin_of_many_numbers_has_the_value_and_slope_of_asinh():
+    sizes = torch.logspace(-8, 7, 3000)
+    x = torch.cat([-sizes, torch.zeros(1), sizes]).requires_grad_()
+    ours = Space(-1.0).arsin(x)
+    assert_close(ours, x.asinh(), atol=0, rtol=1e-5)
+    assert_close(torch.autograd.grad(ours.sum(), x)[0], (1 + x * x).rsqrt(), atol=0, rtol=1e-4)
+
+
 def test_float32_keeps_far_points_apart_and_finite():
     space = Space(-1.0)
     nearest = NearestCentre(space, 2, 1)

@@ -106,6 +106,14 @@ def test_a_truncated_jpeg_is_refused_whatever_follows(tail, progressive):
         read(data[: len(data) // 2] + tail)
 
 
+def test_a_quirk_in_a_jpeg_header_is_harmless_and_hides_no_truncation():
+    plain = encode(PART, "JPEG", quality=95)
+    quirky = plain.replace(b"\xff\xdb", b"stray\xff\xdb", 1)
+    assert (read(quirky) == read(plain)).all()
+    with pytest.raises(UnreadableImage, match="incomplete"):
+        read(quirky[: len(quirky) // 2] + b"\xff\xd9")
+
+
 @given(kind=st.sampled_from(KINDS), seed=st.integers(0, 10**6))
 def test_damage_gives_pixels_or_our_own_error(kind, seed):
     rng, data = np.random.default_rng(seed), bytearray(encode(PART[:24, :24], kind))

@@ -90,12 +90,16 @@ def test_trunk_matches_timm_on_the_pretrained_weights():
     dense.pack(ours)
     pixels = torch.randint(256, (2, 70, 112, 3), dtype=torch.uint8)
     normalised = (pixels / 255 - torch.tensor(trunks.MEAN)) / torch.tensor(trunks.STD)
+    cells, token = ours(pixels)
     with torch.no_grad():
         blocks = theirs.forward_intermediates(normalised.permute(0, 3, 1, 2), indices=[3, 11])[1]
         expected = [
             nn.functional.layer_norm(b.permute(0, 2, 3, 1), (384,), eps=1e-6) for b in blocks
         ]
-        assert torch.cosine_similarity(ours(pixels), torch.cat(expected, -1), -1).min() > 0.999
+        assert torch.cosine_similarity(cells, torch.cat(expected, -1), -1).min() > 0.999
+        whole = theirs.forward_features(normalised.permute(0, 3, 1, 2))[:, 0]
+        normed = token[:, 0, 0] * theirs.norm.weight + theirs.norm.bias
+        assert torch.cosine_similarity(normed, whole, -1).min() > 0.999
 
 
 def test_a_wrong_weights_file_is_named(tmp_path):
