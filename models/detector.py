@@ -33,6 +33,7 @@ class HeadsConfig:
     detail_centres: int = 0  # With any, tiles come at twice the resolution, for that head alone.
     excused: int = 0  # Cells of good lessons.
     defects: int = 0
+    finest_handicap: float = 1  # Of the finest trained head, where it votes by itself.
 
     @property
     def detail(self) -> bool:
@@ -153,6 +154,7 @@ class FeatureDetector(Detector):
 
     def compute_in(self, dtype: torch.dtype) -> None:
         self.trunk.compute_in(dtype)
+        self.heads.sp_vae.gyroplane.freeze()
         if self.trunk.position.is_cpu:
             dense.pack(self)
 
@@ -176,7 +178,7 @@ class FeatureNetwork:
         # With the detail head to catch small defects, the frame-wide heads can be given more say.
         finest, handicap = ("detail", -0.5) if self.heads.detail else ("flaw", 1)
         wide = Vote({"layout": 0.85, "positions": 0.15}, handicap)
-        votes = [Vote(local), wide, Vote({finest: 1}, 1)]
+        votes = [Vote(local), wide, Vote({finest: 1}, self.heads.finest_handicap)]
         # Where a piece is missing, only the positions know the place.
         heat = {"positions": 0.2} | {name: 0.8 * weight for name, weight in local.items()}
         if self.heads.wholes:

@@ -56,10 +56,16 @@ PRESETS = {
     for preset in (
         FeaturePreset(
             "fast",
-            Tiling(cells=64, min_side=4),
-            taps=(2, 4, 6),
+            Tiling(cells=49, min_side=4),
+            taps=(3, 5),
             heads=HeadsConfig(
-                features=256, hidden=128, latent=32, directions=64, centres=1000, layouts=128
+                features=256,
+                hidden=128,
+                latent=32,
+                directions=64,
+                centres=768,
+                layouts=96,
+                finest_handicap=-1,  # On shallow features the untrained heads are weak.
             ),
         ),
         FeaturePreset("balanced", Tiling(cells=169), taps=(3, 7, 11)),

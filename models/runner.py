@@ -36,7 +36,7 @@ def inputs(tiles: Sequence[Tile], out: Sequence[Tensor] = ()) -> list[Tensor]:
 
 
 def _row(tensors: Tensors, index: int) -> Arrays:
-    return {name: tensor[index].cpu().numpy().copy() for name, tensor in tensors.items()}
+    return {name: tensor.cpu().numpy()[index].copy() for name, tensor in tensors.items()}
 
 
 class Runner:

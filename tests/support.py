@@ -93,7 +93,8 @@ def write_tiny_trunk(file, width=16, depth=12):
         "cls_token": normal(1, 1, width),
         "reg_token": normal(1, 4, width),
         "pos_embed": normal(1, 37 * 37, width),
-        "patch_embed.proj.weight": normal(width, 3, 14, 14),
+        # With a share of a patch's mean colour, so that a stain stands well clear of the threshold.
+        "patch_embed.proj.weight": normal(width, 3, 14, 14) + normal(width, 3, 1, 1, scale=0.003),
         "patch_embed.proj.bias": normal(width, scale=0.5),
     }
     layers = {"attn.qkv": (3, 1), "attn.proj": (1, 1), "mlp.fc1": (4, 1), "mlp.fc2": (1, 4)}

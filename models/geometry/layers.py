@@ -18,13 +18,21 @@ class Gyroplane(nn.Module):
         self.space = space
         self.normal = nn.Parameter(torch.randn(planes, inputs) / inputs**0.5)
         self.point = nn.Parameter(torch.zeros(planes, inputs))
+        self._frozen: tuple[Tensor, Tensor] | None = None
 
-    def forward(self, z: Tensor) -> Tensor:
+    def freeze(self) -> None:
+        """Works the planes out once, when training is over and the layer is on its device."""
+        self._frozen = self._planes()
+
+    def _planes(self) -> tuple[Tensor, Tensor]:
         k, p, length = self.space.k, self.point, norm(self.normal)
         a = self.normal / length
         lean = (p * a).sum(-1, keepdim=True) / self.space.room(p)
-        planes = torch.cat([a - 2 * k * lean * p, -2 * lean], -1)
-        return self.space.arsin(self.space.moments(z) @ planes.T) * length.T
+        return torch.cat([a - 2 * k * lean * p, -2 * lean], -1).T, length.T
+
+    def forward(self, z: Tensor) -> Tensor:
+        planes, lengths = self._frozen or self._planes()
+        return self.space.arsin(self.space.moments(z) @ planes) * lengths
 
 
 class HyperbolicLinear(nn.Module):

@@ -70,6 +70,8 @@ def test_layers_match_geoopt(k, d, seed):
     planes.point.data = centres
     expected = manifold.dist2plane(x[:, None], centres, planes.normal, signed=True, scaled=True)
     assert_close(planes(x), expected)
+    planes.freeze()
+    assert_close(planes(x), expected)
     assert_close(linear(x), manifold.mobius_matvec(linear.linear.weight, x))
     distances = manifold.dist(x[:, None], centres)
     nearest = NearestCentre(space, d, 7).double()

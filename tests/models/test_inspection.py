@@ -10,11 +10,14 @@ import torch
 from PIL import Image
 
 from models.fitting.fit import fit
+from models.fusion import raw_scores
 from models.images import Photo
 from models.inspection import TOLERANCE, Inspector
 from models.model import Model
+from models.network import frame_shares
 from models.presets import PRESETS
 from models.rules import Rules
+from models.runner import inputs
 from models.synthetic import flange
 from tests.support import encode, good, stained, write_images
 
@@ -62,6 +65,23 @@ def test_a_missing_hole_is_found(inspector):
     result = inspector.inspect(encode(pixels))
     assert result.verdict == "reject"
     assert result.mask.pixels()[192, 320]
+
+
+def test_only_aligned_parts_are_also_judged_as_a_whole(inspector, tiled):
+    assert "whole" not in tiled.spec.fusion.scales
+    fusion = inspector.spec.fusion
+    plain, swapped = flange(800), np.ascontiguousarray(flange(800)[..., ::-1])
+    good_z, bad_z = (
+        fusion.standardise(raw_scores(inspector.inspect(encode(p)).reading.arrays))["whole"]
+        for p in (plain, swapped)
+    )
+    assert good_z < inspector.threshold < bad_z
+
+
+def test_tiles_add_up_to_one_class_token(tiled):
+    frame = tiled.frame(Photo(encode(strip(0))))
+    shares = [frame_shares(*inputs([frame.tile(n)])[1:]).sum() for n in range(len(frame))]
+    assert len(shares) > 1 and sum(shares).item() == pytest.approx(1)
 
 
 def test_a_score_does_not_depend_on_its_neighbours(inspector):

@@ -7,6 +7,7 @@ import pytest
 
 from models import checkpoint
 from models.errors import BadModel, GyroscanError, UnknownModel
+from models.fusion import raw_scores
 from models.inspection import Inspector
 from models.model import Model
 from service.store import Store
@@ -89,6 +90,7 @@ def test_a_model_of_format_1_opens_and_scores_the_same():
         assert result.verdict == wanted["verdict"]
         for field in ("score", "threshold", "p_value"):
             assert getattr(result, field) == pytest.approx(wanted[field], rel=1e-2, abs=1e-2)
+        assert raw_scores(result.reading.arrays) == pytest.approx(wanted["heads"], rel=1e-2)
         embedding = result.reading.arrays["sp_vae_embedding"].tolist()
         assert embedding == pytest.approx(wanted["embedding"], abs=1e-3)
 
