@@ -72,7 +72,7 @@ def pixels() -> str:
 
 
 def verdicts() -> str:
-    runs = {name: name for name in PRESETS if "recall" in ACCURACY[name][COMPARED[0]]}
+    runs = {name: name for name in PRESETS}
     runs |= {f"balanced, {n} images": f"balanced/images={n}" for n in (32, 8)}
     rows = (
         [

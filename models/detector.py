@@ -175,10 +175,8 @@ class FeatureNetwork:
     @property
     def recipe(self) -> Recipe:
         local = {"sp_vae": 0.15, "novelty": 0.45, "flaw": 0.4}
-        # With the detail head to catch small defects, the frame-wide heads can be given more say.
-        finest, handicap = ("detail", -0.5) if self.heads.detail else ("flaw", 1)
-        wide = Vote({"layout": 0.85, "positions": 0.15}, handicap)
-        votes = [Vote(local), wide, Vote({finest: 1}, self.heads.finest_handicap)]
+        finest = Vote({"detail" if self.heads.detail else "flaw": 1}, self.heads.finest_handicap)
+        votes = [Vote(local), Vote({"layout": 0.85, "positions": 0.15}, 1), finest]
         # Where a piece is missing, only the positions know the place.
         heat = {"positions": 0.2} | {name: 0.8 * weight for name, weight in local.items()}
         if self.heads.wholes:

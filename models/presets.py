@@ -73,7 +73,9 @@ PRESETS = {
             "accurate",
             Tiling(cells=196, cell=28, tile_side=16, max_zoom=4),
             taps=(3, 7, 11),
-            heads=HeadsConfig(features=512, hidden=400, centres=3000, detail_centres=3000),
+            heads=HeadsConfig(
+                features=512, hidden=400, centres=3000, detail_centres=3000, finest_handicap=0.5
+            ),
             training=Training(vae_steps=600),
         ),
     )

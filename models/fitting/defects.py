@@ -18,7 +18,7 @@ def _scratch(mask: np.ndarray, centre: np.ndarray, rng: np.random.Generator) -> 
 
 def _spot(mask: np.ndarray, centre: np.ndarray, rng: np.random.Generator) -> None:
     angles = np.linspace(0, 2 * np.pi, 10, endpoint=False)
-    radii = np.exp(rng.uniform(np.log(3), np.log(25))) * rng.uniform(0.6, 1.3, 10)
+    radii = np.exp(rng.uniform(np.log(3), np.log(18))) * rng.uniform(0.6, 1.3, 10)
     outline = radii * (np.cos(angles) + 1j * rng.uniform(0.3, 1) * np.sin(angles))
     outline *= np.exp(1j * rng.uniform(0, 2 * np.pi))
     points = ((centre + np.c_[outline.real, outline.imag]) * 2**SUBPIXEL).astype(np.int32)
@@ -40,7 +40,7 @@ def with_defects(pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
             fill = np.roll(good, rng.integers(-8, 9, 2), (0, 1))
         else:
             colours = np.array([[0, 0, 0], [255, 255, 255], rng.uniform(0, 255, 3)], np.float32)
-            strength = 0.2 ** rng.random()  # Faint ones teach the most.
+            strength = (0.2 if kind == "scratch" else 0.4) ** rng.random()
             fill = good + strength * (rng.choice(colours, p=[0.55, 0.3, 0.15]) - good)
         result += cover * (fill - result)
     return result.round().astype(np.uint8)

@@ -44,11 +44,11 @@ def train_heads(
     )
     heads = Heads(config, sample.trunk)
 
-    good, exemplars = _cover(heads.project, patches, config.centres)
-    heads.novelty.centres.place(heads.novelty.embed(exemplars))
-    _train_flaw(
-        heads.flaw, good, _apply(heads.project, sample.flaws.of(chosen)), exemplars, training
+    good, flawed, exemplars = _cover(
+        heads.project, patches, sample.flaws.of(chosen), config.centres
     )
+    heads.novelty.centres.place(heads.novelty.embed(exemplars))
+    _train_flaw(heads.flaw, good, flawed, exemplars, training)
     _train_vae(heads.sp_vae, good, training)
     grids = _apply(heads.project, grids)
     _place_grid(heads.layout, grids, each=True)
@@ -56,25 +56,27 @@ def train_heads(
     if heads.whole:
         _place_grid(heads.whole, sample.tokens.of(chosen), each=False)
     if heads.detail and detail:
-        good, exemplars = _cover(
-            heads.project_detail, detail.patches.of(chosen), config.detail_centres
+        rows = detail.patches.of(chosen), detail.flaws.of(chosen)
+        _train_flaw(
+            heads.detail, *_cover(heads.project_detail, *rows, config.detail_centres), training
         )
-        flawed = _apply(heads.project_detail, detail.flaws.of(chosen))
-        _train_flaw(heads.detail, good, flawed, exemplars, training)
     return heads, config
 
 
 def _apply(layer: nn.Linear, x: Tensor) -> Tensor:
     parts = x.flatten(0, -2).split(CHUNK)
-    rows = [product(part.float(), layer.weight) + layer.bias for part in parts if len(part)]
-    return torch.cat(rows or [layer.bias[None][:0]]).unflatten(0, x.shape[:-1])
+    rows = [product(part.float(), layer.weight) + layer.bias for part in parts]
+    return torch.cat(rows).unflatten(0, x.shape[:-1])
 
 
-def _cover(projection: nn.Linear, patches: Tensor, centres: int) -> tuple[Tensor, Tensor]:
-    """Fits the projection. Returns the patches in it, and exemplars that cover them."""
-    _half_whiten(projection, patches[:CANDIDATES])
+def _cover(
+    projection: nn.Linear, patches: Tensor, flaws: Tensor, centres: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Fits the projection. Returns good and flawed patches in it, and exemplars of the good."""
+    flaws = flaws if len(flaws) else patches[:1]
+    _fit_projection(projection, patches[:CANDIDATES], flaws)
     good = _apply(projection, patches)
-    return good, good[_farthest_points(good[:CANDIDATES], centres)]
+    return good, _apply(projection, flaws), good[_farthest_points(good[:CANDIDATES], centres)]
 
 
 def spectrum(x: Tensor, floor: float) -> tuple[Tensor, Tensor]:
@@ -87,11 +89,19 @@ def spectrum(x: Tensor, floor: float) -> tuple[Tensor, Tensor]:
     return (variances.clamp_min(0) + floor * variances.mean() + 1e-8).float(), axes.T.float()
 
 
-def _half_whiten(layer: nn.Linear, x: Tensor) -> None:
-    """PCA halfway to white: rare directions gain a voice without noise drowning the rest."""
-    mean = x.mean(0, dtype=torch.float32)
-    variances, axes = (part[-layer.out_features :] for part in spectrum(x - mean.to(x.dtype), 1e-3))
-    layer.weight.copy_(axes * variances[:, None] ** -0.25 / variances.sqrt().mean().sqrt())
+def _fit_projection(layer: nn.Linear, good: Tensor, flawed: Tensor) -> None:
+    """PCA halfway to white: rare directions gain a voice without noise drowning the rest.
+
+    Small defects move most where good patches hardly vary, which PCA would throw away. So a
+    quarter of the outputs are the directions among the rest that synthetic defects move most.
+    """
+    mean, rescued = good.mean(0, dtype=torch.float32), layer.out_features // 4
+    variances, axes = spectrum(good - mean.to(good.dtype), 1e-3)
+    white, cut = axes * variances[:, None] ** -0.5, rescued - layer.out_features
+    moved = spectrum(product(flawed - mean, white[:cut]), 0)[1][-rescued:]
+    spreads = variances[-layer.out_features :].clamp_min(variances[cut]).sqrt()
+    gains = (spreads / spreads.mean()).sqrt()
+    layer.weight.copy_(torch.cat([moved @ white[:cut], white[cut:]]) * gains[:, None])
     layer.bias.copy_(-layer.weight @ mean)
 
 
@@ -159,7 +169,6 @@ def _train_flaw(
 
     Training then draws good patches to the frozen centres and pushes flawed ones away.
     """
-    flawed = flawed if len(flawed) else good[:1]
     exemplars = _refined(exemplars, good)
     variances, axes = spectrum(_residuals(good[-CANDIDATES // 2 :], exemplars), 1e-2)
     white = axes * variances[:, None] ** -0.5

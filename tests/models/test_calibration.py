@@ -33,7 +33,7 @@ def test_p_value_falls_with_the_score_and_is_the_rate_at_the_threshold(images, r
     assert values[0] == 1 and values[-1] < 1e-6
 
 
-@pytest.mark.parametrize("head", ["sp_vae", "novelty", "flaw", "layout", "positions"])
+@pytest.mark.parametrize("head", ["sp_vae", "novelty", "flaw", "layout", "positions", "whole"])
 def test_every_head_can_reject_a_part_and_the_score_is_not_clamped(tiny_inspector, head):
     scores = raw_scores(tiny_inspector.inspect(good(0)).reading.arrays)
     fusion = tiny_inspector.spec.fusion
