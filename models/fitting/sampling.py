@@ -19,7 +19,7 @@ from models.trunks import Trunk, TrunkConfig, halved
 
 PATCHES = 60_000
 GRIDS = 256
-FLAWED_TILES = 160
+FLAWED_TILES = 256
 LEAST_TILES = 160  # Fewer are shown again, slightly shifted, until there are this many.
 
 
@@ -83,7 +83,10 @@ def sample(
     patches, flaws = Collector(PATCHES, width), Collector(PATCHES // 8, width)
     grids = Collector(GRIDS, GRID, GRID, width)
     tokens = Collector(GRIDS, 1, 1, trunk.config.width, dtype=torch.float32)
-    patch_quota, flaw_quota = Quota(PATCHES, tiles * views), Quota(FLAWED_TILES, tiles * views)
+    patch_quota, flaw_quota = (
+        Quota(PATCHES, tiles * views),
+        Quota(min(FLAWED_TILES, tiles * views), tiles * views),
+    )
     grid_quota = Quota(GRIDS, len(plans) * views)
     thumbnails = []
 
@@ -96,12 +99,20 @@ def sample(
     def some(cells: Tensor, most: int) -> Tensor:
         return cells[torch.from_numpy(rng.permutation(len(cells))[:most])]
 
-    def add_flawed(tile: Tile, image: int) -> None:
-        flawed = with_defects(tile.pixels, rng)
-        cells = features(flawed)[0][0]
-        change = cv2.absdiff(flawed, tile.pixels).max(2)
-        changed = cv2.resize(change, cells.shape[1::-1], interpolation=cv2.INTER_AREA) > 3
-        flaws.add(some(cells[torch.from_numpy(changed)], PATCHES // 8 // FLAWED_TILES), image)
+    def add_flawed(pixels: np.ndarray, clean: Tensor, image: int) -> Tensor:
+        """Returns the good cells, as they look when there are defects elsewhere in the tile.
+
+        Attention spreads a mark over every cell. Heads that had not seen this would find the
+        mark all over the frame, and no zone or least area could excuse it.
+        """
+        flawed = with_defects(pixels, rng)
+        cells, change = features(flawed)[0], cv2.absdiff(flawed, pixels).max(2)
+        change = cv2.resize(
+            change.astype(np.float32), cells.shape[2:0:-1], interpolation=cv2.INTER_AREA
+        )
+        flaws.add(some(cells[0, torch.from_numpy(change > 3)], PATCHES // 8 // FLAWED_TILES), image)
+        near = cv2.dilate(change, np.ones((3, 3), np.uint8)) > 0
+        return torch.where(torch.from_numpy(near)[..., None], clean, cells)
 
     for image, frame in enumerate(frames):
         thumbnails.append(frame.thumbnail)
@@ -110,14 +121,16 @@ def sample(
             offset = rng.integers(-reach, reach + 1, 2)
             grid, whole = torch.zeros(1, GRID, GRID, width), torch.zeros(())
             for tile in map(frame.tile, range(len(frame))):
-                cells, token = features(shifted(tile.pixels, *offset) if view else tile.pixels)
+                pixels = shifted(tile.pixels, *offset) if view else tile.pixels
+                clean, token = features(pixels)
+                cells = clean
+                for _ in range(flaw_quota.take()):
+                    cells = add_flawed(pixels, clean, image)
                 n = cells.shape[1] // (tile.rows.stop - tile.rows.start)  # Patches to a cell.
                 shares = inputs([tile])[1:]
                 grid += pool(cells, *(s.repeat_interleave(n, 2) / n for s in shares))
                 whole = whole + token * frame_shares(*shares).sum()
                 patches.add(some(cells.flatten(0, 2), patch_quota.take()), image)
-                for _ in range(flaw_quota.take()):
-                    add_flawed(tile, image)
             if grid_quota.take():
                 grids.add(grid, image)
                 tokens.add(whole, image)
