@@ -106,7 +106,7 @@ def ours(run: str, root: Path, items: list[Labelled]) -> dict[str, Any]:
 def leave_one_out() -> None:
     """Judges each set by the fusion weights that are best on the other four."""
     shares = (0.05, 0.15, 0.33), (0.2, 0.4, 0.6), (0.5, 0.85, 1)
-    choices = list(product(*shares, (0, 1, 2), (0, 1, 9), (0, 1, 9)))
+    choices = list(product(*shares, (0, 1, 2), (0, 1, 2, 9), (0, 1, 9)))
     errors = np.zeros((len(choices), len(COMPARED)))
     for column, name in enumerate(COMPARED):
         z = dict(np.load(WORK / "scores" / f"balanced-{name}.npz"))

@@ -33,7 +33,7 @@ class HeadsConfig:
     detail_centres: int = 0  # With any, tiles come at twice the resolution, for that head alone.
     excused: int = 0  # Cells of good lessons.
     defects: int = 0
-    finest_handicap: float = 1  # Of the finest trained head, where it votes by itself.
+    finest_handicap: float = 2  # Of the finest trained head, where it votes by itself.
 
     @property
     def detail(self) -> bool:
@@ -174,7 +174,7 @@ class FeatureNetwork:
 
     @property
     def recipe(self) -> Recipe:
-        local = {"sp_vae": 0.15, "novelty": 0.45, "flaw": 0.4}
+        local = {"sp_vae": 0.15, "novelty": 0.55, "flaw": 0.3}
         finest = Vote({"detail" if self.heads.detail else "flaw": 1}, self.heads.finest_handicap)
         votes = [Vote(local), Vote({"layout": 0.85, "positions": 0.15}, 1), finest]
         # Where a piece is missing, only the positions know the place.

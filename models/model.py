@@ -65,9 +65,7 @@ class Model:
         recipe = self.spec.network.recipe
         if rules.ignore:  # What lies in a zone spills into every window of this head.
             recipe = recipe.without("layout")
-        if (
-            rules.ignore or rules.least_area
-        ):  # This one knows neither where a thing is nor its size.
+        if rules.ignore or rules.least_area:  # This head knows neither places nor sizes.
             recipe = recipe.without("whole")
         fusion = replace(self.spec.fusion, recipe=recipe)
         columns = zip(

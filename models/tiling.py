@@ -85,9 +85,9 @@ class Plan:
         # Averaging, so that no hairline falls between samples.
         how = cv2.INTER_AREA if min(x, y) > self.cell else cv2.INTER_CUBIC
         tile = cv2.resize(np.asarray(image.crop(box)), size, interpolation=how)
-        return Tile(
-            tile if tile.ndim == 3 else cv2.cvtColor(tile, cv2.COLOR_GRAY2RGB), rows, columns
-        )
+        if tile.ndim == 2:
+            tile = cv2.cvtColor(tile, cv2.COLOR_GRAY2RGB)
+        return Tile(tile, rows, columns)
 
 
 @dataclass(frozen=True)

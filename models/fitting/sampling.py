@@ -83,10 +83,8 @@ def sample(
     patches, flaws = Collector(PATCHES, width), Collector(PATCHES // 8, width)
     grids = Collector(GRIDS, GRID, GRID, width)
     tokens = Collector(GRIDS, 1, 1, trunk.config.width, dtype=torch.float32)
-    patch_quota, flaw_quota = (
-        Quota(PATCHES, tiles * views),
-        Quota(min(FLAWED_TILES, tiles * views), tiles * views),
-    )
+    patch_quota = Quota(PATCHES, tiles * views)
+    flaw_quota = Quota(min(FLAWED_TILES, tiles * views), tiles * views)
     grid_quota = Quota(GRIDS, len(plans) * views)
     thumbnails = []
 
