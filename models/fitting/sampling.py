@@ -14,7 +14,7 @@ from models.fitting.defects import with_defects
 from models.frames import Frame
 from models.network import GRID, frame_shares, pool
 from models.runner import inputs
-from models.tiling import Plan, Tile
+from models.tiling import Plan
 from models.trunks import Trunk, TrunkConfig, halved
 
 PATCHES = 60_000
