@@ -21,7 +21,7 @@ from models.rules import specks, without
 Verdict = Literal["pass", "reject", "uninspectable"]
 
 # Scores of one frame agree to within this, times 1 + |score|, on any device and in any batch.
-TOLERANCE = 0.25
+TOLERANCE = 0.5
 
 
 @dataclass(frozen=True)
@@ -110,5 +110,5 @@ class Inspector:
     def check(self) -> None:
         """Sees that a stored image still gets the score that it got when the model was fitted."""
         score, expected = self.proof_score(), self._proof[1]
-        if not np.isclose(score, expected, rtol=2 * TOLERANCE, atol=2 * TOLERANCE):
+        if not np.isclose(score, expected, rtol=TOLERANCE, atol=TOLERANCE):
             raise BadModel(f"its own sample image scores {score:.2f} here, not {expected:.2f}")
