@@ -33,7 +33,6 @@ from models.segmentation.segmenter import BACKGROUND, Segmenter
 from service.launch import served
 from service.store import Store
 
-PAPER_SETS = ("road_cracks", "pcb_tiles")
 MANIFOLDS = {"Euclidean": 0.0, "Projected sphere": 1.0, "Poincaré ball": -1.0}
 
 
@@ -65,21 +64,14 @@ def alone(
     return row
 
 
-def baselines(data: Path) -> None:
-    for name in PAPER_SETS:
+def tables(data: Path, schedule: Schedule) -> None:
+    for name in ("road_cracks", "pcb_tiles"):
         items, good = labelled_set(data / name), image_files(data / name / "train" / "good")
         files, everything = [item.file for item in items], np.ones((128, 128), np.float32)
         flagged = evaluate(items, (Outcome(0, False, everything, everything) for _ in items))
         record("papers", ["tables", name, "Flag everything"], flagged)
         default = inspected(fit(good, PRESETS["balanced"], Rules(0.1)).model, files)
         record("papers", ["tables", name, "balanced"], evaluate(items, map(Outcome.of, default)))
-
-
-def tables(data: Path, schedule: Schedule) -> None:
-    baselines(data)
-    for name in PAPER_SETS:
-        items, good = labelled_set(data / name), image_files(data / name / "train" / "good")
-        files = [item.file for item in items]
         for manifold, k in MANIFOLDS.items():
             # The paper trains its SVDD in the ball alone.
             own = schedule if k < 0 else replace(schedule, autoencoder_epochs=0, svdd_epochs=0)

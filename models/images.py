@@ -129,7 +129,7 @@ class Photo:
         except ValueError as error:
             # Only the first complaint is heard, so a quirk can hide that the data ends early.
             if _BROKEN_JPEG.search(str(error)) or self._ends_in_filler():
-                raise UnreadableImage(f"the image is damaged or incomplete: {error}") from None
+                raise
             return None
         if space == "CMYK" or pixels.shape[:2] != (height, width):
             return None

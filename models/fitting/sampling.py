@@ -120,10 +120,9 @@ def sample(
             grid, whole = torch.zeros(1, GRID, GRID, width), torch.zeros(())
             for tile in map(frame.tile, range(len(frame))):
                 pixels = shifted(tile.pixels, *offset) if view else tile.pixels
-                clean, token = features(pixels)
-                cells = clean
-                for _ in range(flaw_quota.take()):
-                    cells = add_flawed(pixels, clean, image)
+                cells, token = features(pixels)
+                if flaw_quota.take():
+                    cells = add_flawed(pixels, cells, image)
                 n = cells.shape[1] // (tile.rows.stop - tile.rows.start)  # Patches to a cell.
                 shares = inputs([tile])[1:]
                 grid += pool(cells, *(s.repeat_interleave(n, 2) / n for s in shares))
