@@ -4,6 +4,7 @@ missing=""
 for program in redis-server prometheus haproxy chromium curl openssl git; do
     command -v "$program" >/dev/null || missing="$missing $program"
 done
+command -v cjpeg >/dev/null || missing="$missing libjpeg-turbo-progs"
 [ -z "$missing" ] && exit 0
 
 [ "$(id -u)" = 0 ] && sudo="" || sudo="sudo -n"
@@ -13,6 +14,6 @@ if command -v apt-get >/dev/null && $sudo true 2>/dev/null; then
     $sudo apt-get update -qq
     $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $missing && exit 0
 elif command -v brew >/dev/null; then
-    brew install $(echo $missing | sed 's/redis-server/redis/; s/chromium//') && exit 0
+    brew install $(echo $missing | sed 's/redis-server/redis/; s/chromium//; s/libjpeg-turbo-progs/jpeg-turbo/') && exit 0
 fi
 echo "Missing:$missing. Tests that need them are skipped (in CI they fail)." >&2

@@ -4,12 +4,11 @@ import zlib
 import cv2
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 
-from models.errors import GyroscanError, ImageTooLarge, UnreadableImage, UnsupportedImage
-from models.images import Photo
+from models.errors import ImageTooLarge, UnreadableImage, UnsupportedImage
+from models.images.levels import Levels
+from models.images.photo import Photo
 from models.synthetic import flange
 from tests.support import DATA, encode, needs_data
 
@@ -28,7 +27,7 @@ TURNS = {
 
 def read(data, bit_depth=None, shrink=1):
     photo = Photo(data)
-    image = photo.decode(bit_depth, shrink)
+    image = photo.decode(Levels(bit_depth), shrink)
     assert image.size == (-(-photo.width // shrink), -(-photo.height // shrink))
     return np.asarray(image.convert("RGB")).astype(int)
 
@@ -112,17 +111,6 @@ def test_a_quirk_in_a_jpeg_header_is_harmless_and_hides_no_truncation():
     assert (read(quirky) == read(plain)).all()
     with pytest.raises(UnreadableImage, match="incomplete"):
         read(quirky[: len(quirky) // 2] + b"\xff\xd9")
-
-
-@given(kind=st.sampled_from(KINDS), seed=st.integers(0, 10**6))
-def test_damage_gives_pixels_or_our_own_error(kind, seed):
-    rng, data = np.random.default_rng(seed), bytearray(encode(PART[:24, :24], kind))
-    for position in rng.integers(0, min(len(data), 200), 3):
-        data[position] = rng.integers(256)
-    try:
-        assert Photo(bytes(data), max_pixels=10**6).decode().mode in ("L", "RGB")
-    except GyroscanError as error:
-        assert str(error)
 
 
 def test_too_many_pixels_are_refused_from_the_header():

@@ -1,0 +1,1 @@
+"""Image files to pixels, and mask files to what they mark."""
