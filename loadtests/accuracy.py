@@ -23,7 +23,7 @@ from models.errors import or_raise
 from models.evaluation import Outcome, evaluate, image_auroc
 from models.fitting.fit import fit
 from models.fusion import raw_scores
-from models.images import Photo
+from models.images.photo import Photo
 from models.inspection import Inspector
 from models.presets import PRESETS
 from models.rules import Rules

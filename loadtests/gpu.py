@@ -17,7 +17,7 @@ from PIL import Image
 
 from loadtests.records import record, run_peer
 from models.fitting.fit import fit
-from models.images import Photo
+from models.images.photo import Photo
 from models.inspection import Inspector
 from models.presets import PRESETS
 from models.rules import Rules

@@ -22,7 +22,7 @@ from models.errors import or_raise
 from models.evaluation import Outcome, evaluate, image_auroc
 from models.fitting.fit import fit
 from models.fusion import raw_scores
-from models.images import Photo
+from models.images.photo import Photo
 from models.inspection import Inspection, Inspector
 from models.model import Model
 from models.paper.learner import Schedule

@@ -18,7 +18,8 @@ from models.errors import GyroscanError, or_raise
 from models.evaluation import image_auroc
 from models.fitting.fit import fit
 from models.frames import Reading
-from models.images import Photo
+from models.images.painted import marked_pixels
+from models.images.photo import Photo
 from models.inspection import Inspector
 from models.model import Model
 from models.pictures import bmp
@@ -59,7 +60,7 @@ def teaching(data: Path) -> None:
             for count in (5, 20):
                 while (~untaught).sum() < count:
                     item = items[row := next(mistakes)]
-                    mask = Photo(item.mask.read_bytes()).as_mask() if item.mask else None
+                    mask = marked_pixels(Photo(item.masks[0].read_bytes())) if item.masks else None
                     untaught[row] = False
                     try:
                         model = teach(

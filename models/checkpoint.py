@@ -7,7 +7,7 @@ from typing import Any, Final
 
 from models.errors import BadModel
 
-FORMAT = 1
+FORMAT = 2  # models/migrations.py reads the earlier ones.
 SEGMENTER: Final = "segmenter"  # The `kind` in its spec; an inspection model has none.
 MANIFEST = "model.json"
 WEIGHTS, EVIDENCE = "weights.safetensors", "evidence.safetensors"
@@ -33,9 +33,9 @@ def manifest(folder: Path, label: str, verify: bool = True) -> dict[str, Any]:
     """The manifest, once the tensor files are seen to be whole if `verify` is set."""
     try:
         found: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
-        if found["format"] != FORMAT:
+        if found["format"] not in range(1, FORMAT + 1):
             raise BadModel(
-                f"{label} has format {found['format']} and this gyroscan reads format {FORMAT}: "
+                f"{label} has format {found['format']} and this gyroscan reads up to {FORMAT}: "
                 "upgrade gyroscan"
             )
         actual = {"spec": digest(found["spec"])}

@@ -2,14 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 import cv2
 import numpy as np
 
-from models.datasets import Labelled, opened
-from models.errors import BadFolder
-from models.images import Photo
+from models.datasets import Labelled, defect_pixels
 from models.inspection import Inspection
 
 LEVELS = 2**14
@@ -78,14 +75,6 @@ class _Pixels:
         }
 
 
-def _truth(file: Path, shape: tuple[int, ...]) -> np.ndarray:
-    with opened(file) as data:
-        mask = Photo(data).as_mask()
-    if mask.shape != shape:
-        raise BadFolder(f"{file} is not the size of its image, {shape[1]} x {shape[0]} px")
-    return mask
-
-
 def evaluate(items: Iterable[Labelled], outcomes: Iterable[Outcome]) -> Metrics:
     """A defective image without a mask counts for the image scores only. None means undefined."""
     pixels, rows = _Pixels(), []
@@ -93,8 +82,8 @@ def evaluate(items: Iterable[Labelled], outcomes: Iterable[Outcome]) -> Metrics:
         rows.append((outcome.score, item.defective, not outcome.passed))
         if not item.defective:
             pixels.add(outcome, np.zeros(outcome.heat.shape, bool))
-        elif item.mask:
-            pixels.add(outcome, _truth(item.mask, outcome.heat.shape))
+        elif item.masks:
+            pixels.add(outcome, defect_pixels(item.masks, outcome.heat.shape))
     scores, bad, stopped = map(np.array, zip(*rows, strict=True))
     caught = (bad & stopped).sum()
     return {

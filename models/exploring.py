@@ -12,7 +12,7 @@ from models.errors import GyroscanError, needs_extra
 from models.frames import Frame
 from models.fusion import BACKGROUND
 from models.geometry.space import Space
-from models.images import Photo
+from models.images.photo import Photo
 from models.model import Model
 from models.paper.detector import PaperDetector, as_input
 
@@ -88,7 +88,7 @@ def interpolation(model: Model, start: Photo, end: Photo) -> np.ndarray:
     detector, spec = model.detector().eval(), model.spec
     if not isinstance(detector, PaperDetector):
         raise GyroscanError("only a model of --preset paper decodes to pixels")
-    frames = [Frame(photo, spec.tiling, spec.bit_depth) for photo in (start, end)]
+    frames = [Frame(photo, spec.tiling, spec.levels) for photo in (start, end)]
     if any(len(frame) > 1 for frame in frames):
         raise GyroscanError("each image must be one tile for this model: crop it to a square")
     ends = as_input(torch.from_numpy(np.stack([frame.tile(0).pixels for frame in frames])))

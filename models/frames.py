@@ -13,7 +13,8 @@ from safetensors.numpy import load, save
 
 from models.datasets import opened
 from models.errors import GyroscanError
-from models.images import Photo
+from models.images.levels import Levels
+from models.images.photo import Photo
 from models.runner import Arrays, Runner, TileOutput
 from models.tiling import Tile, Tiling
 
@@ -29,7 +30,12 @@ class Reading:
 
     width: int
     height: int
-    arrays: Arrays  # The detector's maps and embeddings, "statistics" and "thumbnail".
+    arrays: Arrays  # The detector's maps and embeddings, "statistics", "thumbnail" and "checksum".
+
+    @property
+    def identity(self) -> bytes:
+        """The same for one picture, whatever metadata or padding its file has."""
+        return self.arrays["checksum"].tobytes() + self.arrays["thumbnail"].tobytes()
 
     def to_bytes(self) -> bytes:
         return save({**self.arrays, "size": np.array([self.width, self.height])})
@@ -52,9 +58,10 @@ def _statistics(pixels: np.ndarray) -> np.ndarray:
 class Frame:
     """Tiles are cut when asked for and outputs folded in as they come, so memory stays bounded."""
 
-    def __init__(self, photo: Photo, tiling: Tiling, bit_depth: int | None) -> None:
+    def __init__(self, photo: Photo, tiling: Tiling, levels: Levels) -> None:
         self.plan = tiling.plan(photo.width, photo.height)
-        self.image = photo.decode(bit_depth, self.plan.shrink)
+        self.image = photo.decode(levels, self.plan.shrink)
+        self._checksum = np.array([photo.checksum], np.int64)
         small = self.image.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BOX, reducing_gap=2)
         self.thumbnail = np.asarray(small.convert("L"))
         self._missing = set(range(len(self)))
@@ -95,6 +102,7 @@ class Frame:
         if not all(np.isfinite(array).all() for array in arrays.values()):
             raise FloatingPointError("the network gave numbers that are not finite")
         arrays |= {"statistics": self._statistics.mean(0), "thumbnail": self.thumbnail}
+        arrays["checksum"] = self._checksum
         return Reading(self.plan.width, self.plan.height, arrays)
 
     def read(self, runner: Runner) -> Reading:
@@ -117,14 +125,14 @@ def aligned(thumbnails: np.ndarray) -> bool:
 
 
 def open_frames(
-    files: Sequence[Path], tiling: Tiling, bit_depth: int | None
+    files: Sequence[Path], tiling: Tiling, levels: Levels
 ) -> Iterator[Frame | GyroscanError]:
     """Each file's frame or fault, in order, decoded a few files ahead of their use."""
 
     def decode(file: Path) -> Frame | GyroscanError:
         try:
             with opened(file) as data:
-                return Frame(Photo(data), tiling, bit_depth)
+                return Frame(Photo(data), tiling, levels)
         except GyroscanError as error:
             return error
 

@@ -11,17 +11,19 @@ from models.cuda_runner import runner_for
 from models.errors import BadModel, GyroscanError
 from models.frames import Frame, Reading, open_frames
 from models.fusion import Maps, raw_scores
-from models.images import Photo
-from models.limits import Look
+from models.images.levels import Levels
+from models.images.photo import Photo
 from models.masks import Mask
 from models.model import Model
 from models.paper.detector import CUT
+from models.pictures import bmp
 from models.rules import specks, without
 
 Verdict = Literal["pass", "reject", "uninspectable"]
 
 # Scores of one frame agree to within this, times 1 + |score|, on any device and in any batch.
 TOLERANCE = 0.5
+FROZEN = "frozen camera: this same frame was sent before, for another part"
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Inspection:
     scores: dict[str, float]
     mask: Mask
     reading: Reading
-    mm_per_pixel: float | None
+    mm_per_pixel: float | None  # Of this frame.
 
 
 class Inspector:
@@ -47,26 +49,27 @@ class Inspector:
         self._proof = model.evidence["image_0"].tobytes(), float(model.evidence["proof"][0])
 
     def frame(self, photo: Photo) -> Frame:
-        return Frame(photo, self.spec.tiling, self.spec.bit_depth)
+        return Frame(photo, self.spec.tiling, self.spec.levels)
 
-    def judge(self, reading: Reading) -> Inspection:
+    def judge(self, reading: Reading, repeated: bool = False) -> Inspection:
+        """A `repeated` frame has already been sent for another part."""
         spec, rules, maps = self.spec, self.spec.rules, reading.arrays
+        reason = spec.limits.fault(reading) or (FROZEN if repeated else None)
         if rules.zones is not None:
             maps = without(maps, rules.zones, spec.fusion)
-        result = self._judged(reading, maps)
+        result = self._judged(reading, maps, reason)
         if rules.least_area:
             cell = reading.width / maps["sp_vae"].shape[1]
-            zones = specks(
-                result.mask.regions, rules.least_area, reading.width, reading.height, cell
-            )
+            least = rules.least_area / spec.pixel_size(reading.width, reading.height) ** 2
+            zones = specks(result.mask.regions, least, reading.width, reading.height, cell)
             # Scored again without them, since a speck may have hidden a real defect.
             if zones is not None:
-                result = self._judged(reading, without(maps, zones, spec.fusion))
+                result = self._judged(reading, without(maps, zones, spec.fusion), reason)
         return result
 
-    def _judged(self, reading: Reading, maps: Maps) -> Inspection:
+    def _judged(self, reading: Reading, maps: Maps, reason: str | None) -> Inspection:
         spec, raw = self.spec, raw_scores(maps)
-        score, reason = spec.fusion.fuse(raw), spec.limits.fault(Look.of(reading))
+        score, scale = spec.fusion.fuse(raw), spec.rules.mm_per_pixel
         verdict: Verdict = (
             "uninspectable" if reason else "pass" if score <= self.threshold else "reject"
         )
@@ -79,7 +82,7 @@ class Inspector:
             spec.fusion.by_model(raw),
             self._mask(reading, maps, rejected=verdict == "reject"),
             reading,
-            spec.rules.mm_per_pixel,
+            scale and scale * spec.pixel_size(reading.width, reading.height),
         )
 
     def _mask(self, reading: Reading, maps: Maps, rejected: bool) -> Mask:
@@ -93,9 +96,16 @@ class Inspector:
     def inspect(self, data: bytes) -> Inspection:
         return self.judge(self.frame(Photo(data)).read(self.runner))
 
+    def inspect_pixels(self, pixels: np.ndarray) -> Inspection:
+        """For RGB pixels that are already in the model's own 8 bits."""
+        return self.judge(self._read_8_bits(bmp(pixels)))
+
+    def _read_8_bits(self, data: bytes) -> Reading:
+        return Frame(Photo(data), self.spec.tiling, Levels()).read(self.runner)
+
     def inspect_files(self, files: Sequence[Path]) -> Iterator[Inspection | GyroscanError]:
         """A result for each file, or what is wrong with it."""
-        for frame in open_frames(files, self.spec.tiling, self.spec.bit_depth):
+        for frame in open_frames(files, self.spec.tiling, self.spec.levels):
             yield frame if isinstance(frame, GyroscanError) else self.judge(frame.read(self.runner))
 
     def warm_up(self) -> None:
@@ -104,11 +114,13 @@ class Inspector:
 
     def proof_score(self) -> float:
         """Of the stored sample image, whatever the rules."""
-        reading = self.frame(Photo(self._proof[0])).read(self.runner)
-        return self.spec.fusion.proof(reading.arrays)
+        return self.spec.fusion.proof(self._read_8_bits(self._proof[0]).arrays)
 
     def check(self) -> None:
         """Sees that a stored image still gets the score that it got when the model was fitted."""
-        score, expected = self.proof_score(), self._proof[1]
+        try:
+            score, expected = self.proof_score(), self._proof[1]
+        except FloatingPointError as error:
+            raise BadModel(str(error)) from None
         if not np.isclose(score, expected, rtol=TOLERANCE, atol=TOLERANCE):
             raise BadModel(f"its own sample image scores {score:.2f} here, not {expected:.2f}")

@@ -1,9 +1,13 @@
 """Which frames a model can judge at all. The limits lie far outside the training images."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from models.frames import STATISTICS, Reading
+from models.tiling import Tiling
+
+ASPECT_SLACK = 1.2
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,16 @@ class Look:
         return cls(s["brightness"], s["glare"], focus, aspect, reading.arrays["sp_vae"].size)
 
 
+def fewest_pixels(sizes: Sequence[Sequence[int]], tiling: Tiling) -> int:
+    """Below this, a frame shows the network less detail than the training images did."""
+    (width, height), largest = min(sizes, key=math.prod), max(map(math.prod, sizes))
+    smallest, plan = width * height, tiling.plan(width, height)
+    # Where sizes vary and few were seen, smaller ones are to come.
+    slack = 1.3 * (largest / smallest) ** min(0.5, 8 / len(sizes))
+    # The network may need fewer pixels, but under a third of the side a camera loses detail itself.
+    return round(min(smallest / slack, max(plan.rows * plan.columns * plan.cell**2, smallest / 9)))
+
+
 @dataclass(frozen=True)
 class Limits:
     darkest: float
@@ -31,28 +45,37 @@ class Limits:
     least_focus: float
     aspects: tuple[float, float]
     fewest_cells: int
+    fewest_pixels: int
 
     @classmethod
-    def around(cls, looks: Sequence[Look]) -> "Limits":
+    def around(
+        cls, looks: Sequence[Look], sizes: Sequence[tuple[int, int]], tiling: Tiling
+    ) -> "Limits":
         glare = max(look.glare for look in looks)
         narrowest, widest = min(look.aspect for look in looks), max(look.aspect for look in looks)
-        slack = 1.2 * (widest / narrowest) ** 0.5  # Where shapes vary, more are to come.
+        slack = ASPECT_SLACK * (widest / narrowest) ** 0.5  # Where shapes vary, more are to come.
         return cls(
             darkest=0.35 * min(look.brightness for look in looks),
             most_glare=glare + 0.3,
             least_focus=0.3 * min(look.focus for look in looks),
             aspects=(narrowest / slack, widest * slack),
             fewest_cells=min(look.cells for look in looks) // 2,
+            fewest_pixels=fewest_pixels(sizes, tiling),
         )
 
-    def fault(self, look: Look) -> str | None:
-        narrowest, widest = self.aspects
+    @property
+    def one_shape(self) -> bool:
+        """Whether the training images all had the same aspect ratio."""
+        return self.aspects[1] / self.aspects[0] < 1.05 * ASPECT_SLACK**2
+
+    def fault(self, reading: Reading) -> str | None:
+        look, (narrowest, widest) = Look.of(reading), self.aspects
         if not narrowest <= look.aspect <= widest:
             return (
                 f"wrong shape: the frame's width is {look.aspect:.2f} times its height, "
                 f"and the model takes {narrowest:.2f} to {widest:.2f}"
             )
-        if look.cells < self.fewest_cells:
+        if look.cells < self.fewest_cells or reading.width * reading.height < self.fewest_pixels:
             return "too small: the frame has far fewer pixels than the model was fitted on"
         if look.brightness < self.darkest:
             return f"too dark: brightness is {look.brightness:.0f}, the limit {self.darkest:.0f}"

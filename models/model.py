@@ -1,5 +1,6 @@
 """A fitted model as plain data: everything that inspecting needs, and what it was judged on."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,9 @@ from models import checkpoint
 from models.calibration import Calibration
 from models.detector import FeatureNetwork
 from models.fusion import Fusion
+from models.images.levels import Levels
 from models.limits import Limits
+from models.migrations import current_spec
 from models.network import Detector, Tensors, restore
 from models.paper.detector import PaperNetwork
 from models.projection import Projection
@@ -21,7 +24,7 @@ from models.rules import Rules
 from models.tiling import Tiling
 
 # Raise this when the same weights and bytes start to give another reading: it empties caches.
-READING_VERSION = 1
+READING_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Spec:
     preset: str
     images: int
     frame_size: tuple[int, int]  # The commonest width and height in training.
-    bit_depth: int | None
+    levels: Levels
     tiling: Tiling
     network: FeatureNetwork | PaperNetwork
     fusion: Fusion
@@ -45,6 +48,17 @@ class Spec:
         if self.rules.threshold is not None:
             return self.rules.threshold
         return self.calibration.threshold(self.rules.false_reject_rate)
+
+    def pixel_size(self, width: int, height: int) -> float:
+        """The side of a pixel of such a frame, in pixels of the training images.
+
+        Where those had one shape, a frame of another size shows the same scene at another
+        resolution. Where they had many shapes, it is another cut from the same camera.
+        """
+        if not self.limits.one_shape:
+            return 1.0
+        ratios = self.frame_size[0] / width, self.frame_size[1] / height
+        return min(ratios, key=lambda ratio: abs(math.log(ratio)))  # The other side was cropped.
 
 
 _SPEC = TypeAdapter(Spec)
@@ -83,11 +97,13 @@ class Model:
     @classmethod
     def load(cls, folder: Path, label: str) -> "Model":
         manifest = checkpoint.manifest(folder, label)
-        reads = [manifest["spec"][part] for part in ("bit_depth", "tiling", "network")]
+        evidence = numpy_files.load_file(folder / checkpoint.EVIDENCE)
+        spec = current_spec(manifest, evidence)
+        reads = [spec[part] for part in ("levels", "tiling", "network")]
         return cls(
-            _SPEC.validate_python(manifest["spec"]),
+            _SPEC.validate_python(spec),
             read_weights(folder),
-            numpy_files.load_file(folder / checkpoint.EVIDENCE),
+            evidence,
             checkpoint.digest([READING_VERSION, manifest["checksums"][checkpoint.WEIGHTS], reads]),
         )
 

@@ -11,7 +11,8 @@ import numpy as np
 
 from models.errors import GyroscanError
 from models.fusion import Fusion, Maps
-from models.images import Photo
+from models.images.painted import marked_pixels
+from models.images.photo import Photo
 from models.masks import Region
 from models.paper.detector import PIXEL_MAPS, Localisation
 from models.pictures import png
@@ -26,8 +27,9 @@ class Rules:
     threshold: float | None = None  # Overrides the rate.
     localisation: Localisation = "reconstruction"  # Which map the paper's network masks by.
     ignore: str | None = None  # A PNG in base 64, white where nothing counts.
-    least_area: int = 0  # Of a region, in the frame's pixels.
+    least_area: int = 0  # Of a region, in pixels of the training images.
     mm_per_pixel: float | None = None
+    allow_repeats: bool = False  # One frame may come with several part ids.
 
     def __post_init__(self) -> None:
         if not 0 < self.false_reject_rate <= 0.5:
@@ -49,7 +51,7 @@ def zones_from(photo: Photo, frame_size: tuple[int, int]) -> str | None:
         raise GyroscanError(
             "the mask must have the shape of the frames, {} x {}".format(*frame_size)
         )
-    mask = photo.as_mask()
+    mask = marked_pixels(photo, may_surround=True)
     if mask.mean() > 0.95:
         raise GyroscanError("the mask would ignore the whole frame: paint only the zones white")
     scale = min(1.0, ZONE_SIDE / max(mask.shape))
@@ -60,7 +62,7 @@ def zones_from(photo: Photo, frame_size: tuple[int, int]) -> str | None:
 
 
 def specks(
-    regions: Sequence[Region], least_area: int, width: int, height: int, cell: float
+    regions: Sequence[Region], least_area: float, width: int, height: int, cell: float
 ) -> np.ndarray | None:
     """Zones over the regions that are too small to count, with the cell that they spill into."""
     small = [region.box for region in regions if region.area < least_area]

@@ -12,7 +12,7 @@ from PIL import Image
 
 from models.errors import GyroscanError, UnreadableImage, needs_extra
 from models.inspection import Inspector
-from models.pictures import bmp, colours
+from models.pictures import colours
 
 GLASS = 210  # No channel of a pixel of glass is darker.
 LEAST_TISSUE = 0.05
@@ -43,6 +43,8 @@ class Slide:
             round(tile * microns_per_pixel / native) if microns_per_pixel and native else tile
         )
         self.width, self.height = self._slide.dimensions
+        # Where the scanned area begins. QuPath counts its coordinates from there.
+        self.origin = [int(self._slide.properties.get(f"openslide.bounds-{a}", 0)) for a in "xy"]
         if not 0 < self.span <= min(self.width, self.height, 8192):
             raise GyroscanError(f"a tile would span {self.span} px of {file}, which is too many")
 
@@ -83,6 +85,7 @@ class SlideMap:
     found: np.ndarray  # 0, or a key of CLASSES.
     scale: float  # Pixels of level 0 to one of the raster.
     verdicts: dict[str, int]
+    origin: list[int]
 
     def picture(self) -> np.ndarray:
         """BGR, with white glass and grey for what could not be judged."""
@@ -91,7 +94,7 @@ class SlideMap:
         return picture
 
     def geojson(self) -> dict[str, Any]:
-        """Annotations in the pixels of level 0, as QuPath imports them."""
+        """Annotations as QuPath imports them: in pixels of level 0, from the slide's origin."""
         features = [
             {
                 "type": "Feature",
@@ -112,7 +115,7 @@ class SlideMap:
             import shapely
         rows, edges = np.diff(raster, prepend=False, append=False).nonzero()
         corners = np.array([edges[::2], rows[::2], edges[1::2], rows[::2] + 1])
-        runs = shapely.box(*(corners * self.scale).round())
+        runs = shapely.box(*(corners * self.scale).round() - np.tile(self.origin, 2)[:, None])
         yield from shapely.get_parts(shapely.union_all(runs).simplify(0))
 
 
@@ -120,9 +123,10 @@ def score(slide: Slide, inspector: Inspector, places: Iterable[Place]) -> SlideM
     scale = max(max(slide.width, slide.height) / MAP_SIDE, slide.span / 32, 1)
     shape = math.ceil(slide.height / scale), math.ceil(slide.width / scale)
     counts = dict.fromkeys(("pass", "reject", "uninspectable"), 0)
-    result = SlideMap(np.full(shape, np.nan, np.float32), np.zeros(shape, np.uint8), scale, counts)
+    blank = np.full(shape, np.nan, np.float32), np.zeros(shape, np.uint8)
+    result = SlideMap(*blank, scale, counts, slide.origin)
     for x, y in filter(slide.has_tissue, places):
-        inspection = inspector.inspect(bmp(np.asarray(slide.read((x, y)))))
+        inspection = inspector.inspect_pixels(np.asarray(slide.read((x, y))))
         counts[inspection.verdict] += 1
         window = tuple(
             slice(int(at / scale), math.ceil((at + slide.span) / scale)) for at in (y, x)

@@ -11,10 +11,12 @@ from torch import Tensor
 from models.calibration import location_and_spread
 from models.detector import FeatureDetector, FeatureNetwork, Likeness
 from models.errors import GyroscanError, naming
-from models.fitting.training import spectrum
+from models.fitting.linear import spectrum
 from models.geometry.layers import NearestCentre
+from models.images.photo import Photo
 from models.inspection import Inspection, Inspector
 from models.model import Model
+from models.pictures import png
 
 UNUSUAL = 0.3  # Heat from which a good lesson's cell becomes a centre.
 MOST_CELLS = 64  # Of one good lesson.
@@ -29,12 +31,26 @@ class Lesson:
     mask: np.ndarray | None = None  # Where the defect is, if the model cannot tell.
 
 
+def _stored_mask(file: np.ndarray | None) -> np.ndarray | None:
+    return None if file is None else np.asarray(Photo(file.tobytes()).decode()) > 0
+
+
+def passing_defects(model: Model, device: str) -> list[str]:
+    """The names of the taught defects that this model lets pass."""
+    defects = [lesson for lesson in lessons_of(model) if lesson.bad]
+    if not defects:
+        return []
+    inspector = Inspector(model, device)
+    return [one.name for one in defects if inspector.inspect(one.image).verdict == "pass"]
+
+
 def lessons_of(model: Model) -> list[Lesson]:
     return [
         Lesson(
             model.evidence[f"lesson_name_{n}"].tobytes().decode(),
             model.evidence[f"lesson_{n}"].tobytes(),
             bool(bad),
+            _stored_mask(model.evidence.get(f"lesson_mask_{n}")),
         )
         for n, bad in enumerate(model.evidence.get("lessons_bad", ()))
     ]
@@ -83,6 +99,8 @@ def teach(
     for n, lesson in enumerate(lessons):
         evidence[f"lesson_{n}"] = np.frombuffer(lesson.image, np.uint8)
         evidence[f"lesson_name_{n}"] = np.frombuffer(lesson.name.encode(errors="replace"), np.uint8)
+        if lesson.mask is not None:
+            evidence[f"lesson_mask_{n}"] = np.frombuffer(png(lesson.mask.view(np.uint8)), np.uint8)
     return replace(taught, evidence=evidence), results[-len(new) :]
 
 

@@ -125,6 +125,11 @@ def gyroscan(*arguments, home, check=True, env=None):
     return done
 
 
+def verdict(server, image, part_id=None):
+    headers = {"X-Part-Id": part_id} if part_id else {}
+    return server.client.post("/score", content=image, headers=headers).json()["verdict"]
+
+
 def eventually(condition, seconds=60):
     give_up = time.monotonic() + seconds
     while not (value := condition()):

@@ -12,8 +12,9 @@ from PIL import Image
 from models import drift
 from models.fitting.job import Job
 from models.frames import Frame, Reading
-from models.fusion import raw_scores
-from models.images import Photo
+from models.fusion import Fusion, Recipe, raw_scores
+from models.images.levels import Levels
+from models.images.photo import Photo
 from models.limits import Look
 from models.paper.detector import PIXEL_MAPS
 from models.pictures import bmp
@@ -41,6 +42,10 @@ class HeldOut:
         maps = {name: reading.arrays[name] for name in PIXEL_MAPS if name in reading.arrays}
         moments = {name: (float(m.mean()), float((m * m).mean())) for name, m in maps.items()}
         return cls(image, scores, medians, Look.of(reading), moments)
+
+    @staticmethod
+    def fusion(recipe: Recipe, rows: Sequence["HeldOut"]) -> Fusion:
+        return Fusion.measure(recipe, [row.scores for row in rows], [row.medians for row in rows])
 
 
 def pixel_levels(held_out: Sequence[HeldOut]) -> dict[str, tuple[float, float]]:
@@ -77,7 +82,7 @@ def gather(
         kept[f"image_{index}"] = _small_copy(frame)
 
     def read(pixels: np.ndarray) -> Reading:
-        return Frame(Photo(bmp(pixels)), job.tiling, None).read(runner)
+        return Frame(Photo(bmp(pixels)), job.tiling, Levels()).read(runner)
 
     kept["cell_rows"] = np.unique(np.linspace(0, len(held_out) - 1, FRAMES).astype(int))
     readings, cells = [], []

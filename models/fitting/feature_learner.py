@@ -27,7 +27,7 @@ class FeatureLearner:
 
         self._sample = read("Reading images", halve=heads.detail)
         self._detail = read("Reading their detail", halve=False) if heads.detail else None
-        self.thumbnails = self._sample.thumbnails
+        self.thumbnails, self.oddness = self._sample.thumbnails, self._sample.oddness
         self._heads = replace(heads, wholes=int(aligned(self.thumbnails)))
         self._training = training
 

@@ -11,6 +11,7 @@ from models.detector import FeatureNetwork
 from models.errors import or_raise
 from models.fitting.survey import Survey
 from models.frames import Frame, open_frames
+from models.images.levels import Levels
 from models.network import Tensors
 from models.paper.detector import PaperNetwork
 from models.tiling import Plan, Tiling
@@ -22,7 +23,7 @@ Progress = Callable[[Iterable[Any], str, int], Iterable[Any]]
 class Job:
     found: Survey
     tiling: Tiling
-    bit_depth: int | None
+    levels: Levels
     device: str
     seed: int
     progress: Progress
@@ -34,7 +35,7 @@ class Job:
 
     def frames(self, images: Iterable[int]) -> Iterator[Frame]:
         files = [self.found.files[image] for image in images]
-        return map(or_raise, open_frames(files, self.tiling, self.bit_depth))
+        return map(or_raise, open_frames(files, self.tiling, self.levels))
 
     def all_frames(self, label: str) -> Iterable[Frame]:
         count = len(self.found.files)
@@ -51,6 +52,7 @@ class Learner(Protocol):
     """Has read every image once."""
 
     thumbnails: np.ndarray
+    oddness: np.ndarray  # Higher for images that are less like the others.
 
     def train(self, images: np.ndarray) -> Trained:
         """A network that has seen only the images that are marked true."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from models.disturbances import shifted
 from models.fitting.defects import with_defects
+from models.fitting.oddness import Oddness
 from models.frames import Frame
 from models.network import GRID, frame_shares, pool
 from models.runner import inputs
@@ -61,6 +62,7 @@ class Sample:
     grids: Rows  # [n, GRID, GRID, features] of whole frames
     tokens: Rows  # [n, 1, 1, width] of the same frames
     thumbnails: np.ndarray
+    oddness: np.ndarray
 
 
 class Quota:
@@ -86,7 +88,7 @@ def sample(
     patch_quota = Quota(PATCHES, tiles * views)
     flaw_quota = Quota(min(FLAWED_TILES, tiles * views), tiles * views)
     grid_quota = Quota(GRIDS, len(plans) * views)
-    thumbnails = []
+    thumbnails, oddness = [], Oddness(len(plans))
 
     def features(pixels: np.ndarray) -> tuple[Tensor, Tensor]:
         with torch.inference_mode():
@@ -121,6 +123,8 @@ def sample(
             for tile in map(frame.tile, range(len(frame))):
                 pixels = shifted(tile.pixels, *offset) if view else tile.pixels
                 cells, token = features(pixels)
+                if not view:
+                    oddness.add_tile(cells.flatten(0, 2))
                 if flaw_quota.take():
                     cells = add_flawed(pixels, cells, image)
                 n = cells.shape[1] // (tile.rows.stop - tile.rows.start)  # Patches to a cell.
@@ -131,6 +135,7 @@ def sample(
             if grid_quota.take():
                 grids.add(grid, image)
                 tokens.add(whole, image)
+        oddness.end_image(frame.thumbnail)
     return Sample(
         trunk.config,
         patches.rows(),
@@ -138,4 +143,5 @@ def sample(
         grids.rows(),
         tokens.rows(),
         np.stack(thumbnails),
+        np.array(oddness.ranks),
     )

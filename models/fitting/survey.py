@@ -10,7 +10,8 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from models.datasets import opened
-from models.images import Photo
+from models.images.levels import Levels, value_range
+from models.images.photo import Photo
 
 NEIGHBOURS = 8
 
@@ -19,19 +20,24 @@ NEIGHBOURS = 8
 class Survey:
     files: list[Path]  # Without exact copies.
     sizes: list[tuple[int, int]]
-    bit_depth: int | None  # None if every file has 8 bits.
+    levels: Levels
 
 
 def survey(files: Iterable[Path]) -> Survey:
     found: dict[bytes, tuple[Path, tuple[int, int]]] = {}
-    depths = set()
+    ranges, whites, has_8_bits = [], [], False
     for file in files:
         with opened(file) as data:
             photo = Photo(data)
             found.setdefault(hashlib.sha256(data).digest(), (file, (photo.width, photo.height)))
-            depths.add(photo.bits_in_use() or 0)
+            has_8_bits |= not photo.header.deep
+            if photo.header.deep:
+                ranges.append(value_range(photo.samples()))
+                whites.append(photo.header.white)
+    # Files that state different ranges cannot share a window.
+    plain, stated = has_8_bits or len(set(whites)) > 1, whites[0] if len(set(whites)) == 1 else None
     sizes = [size for _, size in found.values()]
-    return Survey([file for file, _ in found.values()], sizes, max(depths, default=0) or None)
+    return Survey([file for file, _ in found.values()], sizes, Levels.learn(ranges, stated, plain))
 
 
 def duplicate_groups(thumbnails: np.ndarray) -> np.ndarray:

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from models.dense import product
 from models.detector import REACH, Heads, HeadsConfig
+from models.fitting.linear import CHUNK, farthest_points, spectrum
 from models.fitting.sampling import Sample
 from models.geometry.space import geoopt, square
 from models.sp_vae import SPVAE
 from models.svdd import SVDD, GridSVDD
 
-CHUNK = 4096
 CANDIDATES = 30_000
 
 
@@ -32,7 +32,10 @@ def train_heads(
     sample: Sample, chosen: Tensor, config: HeadsConfig, training: Training, detail: Sample | None
 ) -> tuple[Heads, HeadsConfig]:
     """Heads that have seen only the chosen images, and the sizes that the sample allowed."""
-    patches, grids = sample.patches.of(chosen), sample.grids.of(chosen, config.layouts)
+    patches, grids = (
+        sample.patches.of(chosen),
+        sample.grids.of(chosen, config.layouts),
+    )
     width = min(config.features, patches.shape[1])
     config = replace(
         config,
@@ -76,17 +79,7 @@ def _cover(
     flaws = flaws if len(flaws) else patches[:1]
     _fit_projection(projection, patches[:CANDIDATES], flaws)
     good = _apply(projection, patches)
-    return good, _apply(projection, flaws), good[_farthest_points(good[:CANDIDATES], centres)]
-
-
-def spectrum(x: Tensor, floor: float) -> tuple[Tensor, Tensor]:
-    """Variances about zero, rising and raised by `floor` of their mean, and their axes as rows."""
-    moments = torch.zeros(x.shape[1], x.shape[1])
-    for part in x.split(CHUNK):
-        columns = part.float().T.contiguous()
-        moments += product(columns, columns)
-    variances, axes = torch.linalg.eigh(moments.double() / max(len(x), 1))
-    return (variances.clamp_min(0) + floor * variances.mean() + 1e-8).float(), axes.T.float()
+    return good, _apply(projection, flaws), good[farthest_points(good[:CANDIDATES], centres)]
 
 
 def _fit_projection(layer: nn.Linear, good: Tensor, flawed: Tensor) -> None:
@@ -103,18 +96,6 @@ def _fit_projection(layer: nn.Linear, good: Tensor, flawed: Tensor) -> None:
     gains = (spreads / spreads.mean()).sqrt()
     layer.weight.copy_(torch.cat([moved @ white[:cut], white[cut:]]) * gains[:, None])
     layer.bias.copy_(-layer.weight @ mean)
-
-
-def _farthest_points(x: Tensor, count: int) -> list[int]:
-    """Greedy cover of x, searched in a random projection that fits the CPU's cache."""
-    points = product(torch.randn(64, x.shape[1]), x)
-    norms = points.square().sum(0)
-    nearest, chosen = torch.full_like(norms, torch.inf), [0]
-    while len(chosen) < count:
-        last = chosen[-1]
-        gaps = torch.addmv(norms + norms[last], points.T, points[:, last], alpha=-2)
-        chosen.append(int(torch.minimum(nearest, gaps, out=nearest).numpy().argmax()))
-    return chosen
 
 
 def _nearest(x: Tensor, centres: Tensor) -> Tensor:

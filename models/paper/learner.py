@@ -105,6 +105,7 @@ class PaperLearner:
                 if quota.take():
                     tiles.add(torch.tensor(frame.tile(index).pixels)[None], image)
         self._tiles, self.thumbnails = tiles.rows(), np.stack(thumbnails)
+        self.oddness = np.zeros(len(thumbnails))  # It has no features to compare before training.
 
     def train(self, images: np.ndarray) -> Trained:
         tiles = self._tiles.of(torch.from_numpy(images))

@@ -13,7 +13,7 @@ from models.datasets import Labelled
 from models.errors import or_raise
 from models.evaluation import image_auroc
 from models.fitting.job import Progress
-from models.images import Photo
+from models.images.photo import Photo
 from models.inspection import Inspection, Inspector
 from models.model import Model
 from models.report import charts, probes
@@ -43,7 +43,7 @@ class Scored:
 
 
 def _pixels(image: bytes, model: Model) -> np.ndarray:
-    return np.asarray(Photo(image).decode(model.spec.bit_depth).convert("RGB"))
+    return np.asarray(Photo(image).decode(model.spec.levels).convert("RGB"))
 
 
 def _kept(model: Model, index: int) -> np.ndarray:
@@ -120,9 +120,7 @@ def render(
     ordinary = np.flatnonzero(model.evidence["image_rows"] < len(spec.calibration.scores))
     images = [_pixels(file.read_bytes(), model) for file in unseen]
     images = images or [_kept(model, index) for index in ordinary[:TRIED_IMAGES]]
-    passing = next(
-        (p for p in images if inspector.inspect(pictures.bmp(p)).verdict == "pass"), None
-    )
+    passing = next((p for p in images if inspector.inspect_pixels(p).verdict == "pass"), None)
     spots = [] if passing is None else probes.spots(inspector, passing)
 
     groups = {"good, held out in fitting": spec.calibration.scores}

@@ -10,7 +10,6 @@ import numpy as np
 
 from models.disturbances import lit, moved
 from models.inspection import Inspector
-from models.pictures import bmp
 
 PLACES = 5  # Along each side.
 SIZES = (0.125, 0.25, 0.5, 1, 2, 4, 8)  # Of the size that the model's cells are meant for.
@@ -41,7 +40,7 @@ def _finds(inspector: Inspector, pixels: np.ndarray, x: int, y: int, diameter: i
     marked = (cv2.subtract if on_light else cv2.add)(
         pixels, cv2.merge([lit(spot, CONTRAST / 255)] * 3)
     )
-    result = inspector.inspect(bmp(marked))
+    result = inspector.inspect_pixels(marked)
     return result.verdict == "reject" and bool(result.mask.pixels()[spot > 0].any())
 
 
@@ -66,7 +65,7 @@ def tolerance(inspector: Inspector, images: Sequence[np.ndarray]) -> dict[str, d
     return {
         kind: {
             label: sum(
-                inspector.inspect(bmp(change(pixels))).verdict == "pass" for pixels in images
+                inspector.inspect_pixels(change(pixels)).verdict == "pass" for pixels in images
             )
             for label, change in trials.items()
         }

@@ -11,7 +11,9 @@ from pydantic import TypeAdapter
 
 from models import checkpoint, trunks
 from models.errors import GyroscanError, ImageTooLarge
-from models.images import Photo
+from models.images.levels import Levels, value_range
+from models.images.photo import Photo
+from models.migrations import current_spec
 from models.model import read_weights, write_folder
 from models.network import Tensors
 from models.segmentation.regions import TAP, Regions
@@ -28,7 +30,7 @@ class SegmenterSpec:
     preset: Literal["default", "paper"]
     clusters: int
     background: int  # Pixels with no channel darker than this may be glass.
-    bit_depth: int | None
+    levels: Levels
     trunk: TrunkConfig | None
     kind: Literal["segmenter"] = checkpoint.SEGMENTER
 
@@ -42,7 +44,7 @@ def _read(photo: Photo, spec: SegmenterSpec) -> tuple[np.ndarray, np.ndarray]:
         raise ImageTooLarge(f"segmenting takes at most {MAX_PIXELS:,} pixels: reduce the image")
     if min(photo.width, photo.height) < MIN_SIDE:
         raise GyroscanError(f"segmenting needs at least {MIN_SIDE} px on each side")
-    pixels = np.asarray(photo.decode(spec.bit_depth).convert("RGB"))
+    pixels = np.asarray(photo.decode(spec.levels).convert("RGB"))
     bright = cv2.inRange(
         cv2.medianBlur(pixels, 3), np.full(3, spec.background + 1), np.full(3, 256)
     )
@@ -75,11 +77,12 @@ class Segmenter:
         method = Regions(clusters, trunk) if trunk else Windows(clusters)
         weights = method.state_dict()  # Learning fills these in place.
         _ready(method)
+        ranges = [value_range(photo.samples())] if photo.header.deep else []
         spec = SegmenterSpec(
             "paper" if paper else "default",
             clusters,
             background,
-            photo.bits_in_use(),
+            Levels.learn(ranges, photo.header.white, plain=True),
             trunk.config if trunk else None,
         )
         pixels, tissue = _read(photo, spec)
@@ -99,7 +102,7 @@ class Segmenter:
 
     @classmethod
     def load(cls, folder: Path, label: str) -> "Segmenter":
-        spec = _SPEC.validate_python(checkpoint.manifest(folder, label)["spec"])
+        spec = _SPEC.validate_python(current_spec(checkpoint.manifest(folder, label), {}))
         with torch.device("meta"):
             method = (
                 Regions(spec.clusters, Trunk(spec.trunk)) if spec.trunk else Windows(spec.clusters)

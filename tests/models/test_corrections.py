@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 from models.errors import GyroscanError
-from models.images import Photo
+from models.images.photo import Photo
 from models.inspection import Inspector
 from models.model import Model
 from models.rules import Rules, zones_from
 from models.synthetic import flange
 from models.teaching import Lesson, teach
-from tests.support import encode, good, stained
+from tests.support import decode, encode, good, stained
 
 
 def jpeg(pixels):
@@ -116,6 +116,19 @@ def test_a_least_area_forgives_a_speck_but_not_a_defect_beside_it(real_model):
     )
     assert forgiven.verdict == "pass" and forgiven.score <= forgiven.threshold
     assert both.verdict == "reject" and not both.mask.pixels()[340, 40]
+
+
+def test_millimetres_and_the_least_area_do_not_depend_on_the_resolution(real_model):
+    def at(side, image):
+        return encode(cv2.resize(decode(image), (side, side), interpolation=cv2.INTER_AREA))
+
+    inspector = Inspector(ruled(real_model, mm_per_pixel=0.1), "cpu")
+    results = [inspector.inspect(at(side, stained(0))) for side in (192, 384, 1536)]
+    areas = [result.mask.regions[0].area * result.mm_per_pixel**2 for result in results]
+    assert areas == pytest.approx([areas[1]] * 3, rel=0.1)
+    assert inspector.inspect(encode(decode(stained(0))[:350])).mm_per_pixel == 0.1  # A crop.
+    lenient = ruled(real_model, least_area=results[1].mask.regions[0].area // 2)
+    assert verdicts(lenient, [at(192, stained(0))]) == ["reject"]
 
 
 def test_a_huge_least_area_does_not_forgive_much_of_the_frame(tiny_model):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from models.images import Photo
+from models.images.photo import Photo
 from models.inspection import TOLERANCE, Inspector
 from models.runner import inputs
 from models.synthetic import flange

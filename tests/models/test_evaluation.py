@@ -10,7 +10,7 @@ from models.evaluation import Outcome, evaluate
 
 def labelled(folder, index, truth):
     Image.fromarray(truth).save(folder / f"{index}.png")
-    return Labelled(folder / "unused", bool(truth.any()), folder / f"{index}.png")
+    return Labelled(folder / "unused", bool(truth.any()), (folder / f"{index}.png",))
 
 
 def test_metrics_match_scikit_learn(tmp_path):
@@ -53,7 +53,7 @@ def test_masks_are_optional_and_labels_are_not(tmp_path):
     ):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
-    found = [(item.defective, bool(item.mask)) for item in labelled_set(tmp_path)]
+    found = [(item.defective, bool(item.masks)) for item in labelled_set(tmp_path)]
     assert found == [(True, True), (True, False), (False, False)]
     (tmp_path / "test" / "loose.png").touch()
     with pytest.raises(BadFolder, match=r"loose\.png has no label"):

@@ -13,7 +13,8 @@ from models.datasets import image_files
 from models.errors import BadFolder, UnreadableImage
 from models.fitting import feature_learner, sampling
 from models.fitting import fit as fitting
-from models.images import Photo
+from models.images.levels import Levels
+from models.images.photo import Photo
 from models.inspection import Inspector
 from models.rules import Rules
 from models.synthetic import flange
@@ -110,7 +111,7 @@ def test_a_12_bit_camera_fits_like_its_8_bit_twin(tmp_path, tiny_trunk):
     deep = [(grey * (4095 / 255)).round().astype(np.uint16) for grey in greys]
     plain = fit_tiny(write_images(tmp_path / "8", greys), tiny_trunk).model
     twin = fit_tiny(write_images(tmp_path / "12", deep), tiny_trunk).model
-    assert twin.spec.bit_depth == 12
+    assert twin.spec.levels == Levels(12)
     assert twin.spec.calibration == plain.spec.calibration
     inspector = Inspector(twin, "cpu")
     assert inspector.inspect(encode(deep[0])).score == inspector.inspect(encode(greys[0])).score
@@ -164,6 +165,7 @@ def test_a_model_keeps_what_it_was_calibrated_on(tiny_model):
         (lambda pixels: pixels * 0 + 120, "blank"),
         (lambda pixels: pixels[:150], "wrong shape"),
         (lambda pixels: pixels[::24, ::24], "too small"),
+        (lambda pixels: pixels[::4, ::4], "too small"),
     ],
 )
 def test_a_frame_that_cannot_be_judged_says_why(tiny_inspector, change, reason):

@@ -11,7 +11,7 @@ from PIL import Image
 
 from models.fitting.fit import fit
 from models.fusion import raw_scores
-from models.images import Photo
+from models.images.photo import Photo
 from models.inspection import TOLERANCE, Inspector
 from models.model import Model
 from models.network import frame_shares

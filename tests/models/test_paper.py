@@ -11,7 +11,7 @@ from models import exploring
 from models.errors import GyroscanError
 from models.fitting.fit import fit
 from models.geometry.space import Space
-from models.images import Photo
+from models.images.photo import Photo
 from models.inspection import Inspector
 from models.model import Model
 from models.paper import runs

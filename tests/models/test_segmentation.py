@@ -5,7 +5,7 @@ from sklearn.metrics import normalized_mutual_info_score as nmi
 from torch.nn import functional as F
 
 from models.errors import GyroscanError, ImageTooLarge
-from models.images import Photo
+from models.images.photo import Photo
 from models.segmentation import windows
 from models.segmentation.segmenter import Segmenter
 from models.segmentation.spherical_kmeans import spherical_kmeans
