@@ -1,5 +1,5 @@
 # `bentoml build` packs the active version of every model, or those in GYROSCAN_MODELS.
-# The dependencies come from pyproject.toml, by way of service/app.py.
+# The dependencies are those of the installed gyroscan, by way of service/app.py.
 service: service.app:Gyroscan
 include:
   - /models/

@@ -1,7 +1,8 @@
 """The BentoML service: `bentoml serve service.app:Gyroscan`, or `gyroscan serve`."""
 
 import gc
-import tomllib
+import importlib.metadata
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import cast
@@ -15,7 +16,8 @@ from bentoml.models import BentoModel
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from models.errors import GyroscanError
-from service import logs
+from service import connections, logs
+from service.cache import cache_for
 from service.settings import load_settings
 from service.store import Store
 
@@ -27,6 +29,9 @@ settings = load_settings()
 _RESOURCES = system_resources()
 GPUS = len(_RESOURCES["nvidia.com/gpu"]) if settings.device in ("auto", "cuda") else 0
 WORKERS = settings.workers or max(GPUS, 1)
+if WORKERS > 1:  # With this set, BentoML replaces no worker, and ends only when all have died.
+    os.environ.pop("BENTOML_CONTAINERIZED", None)
+connections.register()
 
 
 def _store() -> Store:
@@ -44,9 +49,11 @@ def _references() -> list[str]:
 def _image() -> bentoml.images.Image:
     """What `bentoml build` installs: the project's own dependencies."""
     image = bentoml.images.Image(lock_python_packages=False)
-    project = Path(__file__).parents[1] / "pyproject.toml"
-    if project.exists():
-        image.python_packages(*tomllib.loads(project.read_text())["project"]["dependencies"])
+    try:
+        needs = importlib.metadata.requires("gyroscan") or []
+    except importlib.metadata.PackageNotFoundError:  # Inside a Bento, which is built already.
+        return image
+    image.python_packages(*(need for need in needs if "extra ==" not in need))
     return image
 
 
@@ -65,6 +72,7 @@ class Gyroscan:
         """Stops with a message now, rather than have workers fail again and again."""
         if settings.device.startswith("cuda") and not _RESOURCES["nvidia.com/gpu"]:
             raise GyroscanError("GYROSCAN_DEVICE asks for a GPU, and none was found")
+        cache_for(settings)
         for reference in _references():
             _store().find(reference).manifest()
 
@@ -87,9 +95,11 @@ class Gyroscan:
         index = (bentoml.server_context.worker_index or 1) - 1
         device = f"cuda:{index % GPUS}" if GPUS and torch.cuda.is_available() else settings.device
         stations = Stations(_store(), _references(), device, settings.max_batch, threads)
-        self.worker = api.state.worker = Worker(settings, stations, max(2, threads))
+        self.worker = api.state.worker = Worker(settings, stations, threads)
+        # A full collection of torch's objects would stall a request for 100 ms. Models are loaded
+        # after this, since what is frozen is never freed.
+        gc.freeze()
         await self.worker.start()
-        gc.freeze()  # A full collection of torch's objects would stall a request for 100 ms.
 
     @bentoml.on_shutdown
     async def stop(self) -> None:

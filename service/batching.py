@@ -71,6 +71,7 @@ class Batcher:
     def close(self) -> None:
         self._controller.cancel()
         self._depth.dec(len(self._dispatcher._queue))
+        self._dispatcher._queue.clear()
 
     async def _dispatch(self, jobs: Sequence[_Job]) -> list[TileOutput | None]:
         self._depth.dec(len(jobs))

@@ -13,6 +13,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError, ResponseError
 
+from models.errors import GyroscanError
 from service import metrics
 from service.settings import MIB, Settings
 
@@ -26,6 +27,9 @@ log = logging.getLogger("gyroscan")
 class Cache(Protocol):
     async def get(self, key: str) -> bytes | None: ...
     async def put(self, key: str, value: bytes) -> None: ...
+    async def first(self, key: str, value: bytes, seconds: int) -> bytes:
+        """The value that any replica gave first for this key, or else this one."""
+
     async def watch(self) -> None: ...
 
 
@@ -41,6 +45,9 @@ class LocalCache:
     async def put(self, key: str, value: bytes) -> None:
         if len(value) <= self._entries.maxsize:
             self._entries[key] = value
+
+    async def first(self, key: str, value: bytes, seconds: int) -> bytes:
+        return value
 
     async def watch(self) -> None:
         metrics.CACHE_UP.set(1)
@@ -62,8 +69,11 @@ class RedisCache:
             "retry": Retry(NoBackoff(), 1),  # Replaces a connection that a restart has closed.
             # On Python 3.11 the client's own time-out swallows cancellations, ours included.
             "socket_timeout": None,
+            "decode_responses": False,
         }
-        self._redis = Redis(connection_pool=BlockingConnectionPool(**options))
+        pool = BlockingConnectionPool(**options)
+        pool.make_connection()  # Does not connect, but fails on an unknown option.
+        self._redis = Redis(connection_pool=pool)
         self._up = True
 
     async def get(self, key: str) -> bytes | None:
@@ -80,6 +90,15 @@ class RedisCache:
             lambda: self._redis.set(key, _checksum(key, value) + value, ex=self._expiry)
         )
 
+    async def first(self, key: str, value: bytes, seconds: int) -> bytes:
+        def store(value: bytes, only_new: bool) -> Awaitable[Any]:
+            return self._redis.set(key, _checksum(key, value) + value, ex=seconds, nx=only_new)
+
+        if not await self._try(lambda: store(value, only_new=True)):
+            value = await self.get(key) or value
+            await self._try(lambda: store(value, only_new=False))  # Its life starts again.
+        return value
+
     async def _try(self, call: Callable[[], Awaitable[Any]]) -> Any:
         if not self._up:
             return None
@@ -88,7 +107,7 @@ class RedisCache:
                 return await call()
         except ResponseError:  # Full, read-only, or a key of another type: Redis itself is fine.
             metrics.CACHE_FAULTS.labels("refused").inc()
-        except (RedisError, OSError):
+        except Exception:  # An option in the URL can cause errors of any kind.
             metrics.CACHE_FAULTS.labels("unreachable").inc()
             self._up = False
         return None
@@ -98,9 +117,9 @@ class RedisCache:
         while True:
             try:
                 async with asyncio.timeout(max(self._timeout, 0.5)):
-                    await self._redis.exists("gyroscan")
+                    await self._redis.get("gyroscan:probe")  # Allowed wherever the cache is.
                 self._up, cause = True, "back in use"
-            except (RedisError, OSError) as error:
+            except Exception as error:
                 self._up, cause = False, f"not in use: {type(error).__name__}"
             metrics.CACHE_UP.set(self._up)
             if self._up != reported:
@@ -110,4 +129,13 @@ class RedisCache:
 
 
 def cache_for(settings: Settings) -> Cache:
-    return RedisCache(settings) if settings.redis_url else LocalCache(settings)
+    if not settings.redis_url:
+        return LocalCache(settings)
+    try:
+        return RedisCache(settings)
+    except (TypeError, ValueError, RedisError):  # Their messages may hold a password.
+        names = ", ".join(name for name, _ in settings.redis_url.query_params())
+        raise GyroscanError(
+            f"GYROSCAN_REDIS_URL: the Redis client does not take these options: {names}. "
+            "For TLS, begin the URL with rediss://"
+        ) from None

@@ -1,22 +1,22 @@
-"""What every request passes first: the access rule, the one error shape, and the counters."""
+"""What every request passes first: the access rule, the part's id, errors and counters."""
 
-import hmac
-import ipaddress
+import json
 import logging
 import time
-from functools import lru_cache
 
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from models.errors import GyroscanError
 from service import metrics
-from service.errors import Forbidden, Unauthorized, status_of
+from service.access import Access
+from service.errors import status_of
 from service.settings import Settings
 
-GUARDED = {"/score", "/mask", "/embed", "/segment", "/models"}
+INSPECTING = {"/score", "/mask", "/embed"}
+GUARDED = {*INSPECTING, "/segment", "/models"}
 OPEN = {"/", "/livez", "/readyz", "/docs", "/openapi.json", "/metrics"}
-PROXY_HEADERS = (b"forwarded", b"x-forwarded-", b"x-real-ip", b"via")
+PART_ID, LONGEST_PART_ID = b"x-part-id", 200
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 log = logging.getLogger("gyroscan")
@@ -31,56 +31,60 @@ def fault_reply(error: GyroscanError) -> JSONResponse:
     return error_reply(status_of(error), error.code, str(error))
 
 
-@lru_cache(maxsize=256)
-def _is_loopback(host: str) -> bool:
+def _text(value: bytes) -> str:
     try:
-        return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
-    except ValueError:
-        return False
+        return value.decode()
+    except UnicodeDecodeError:  # Browsers and Python's http.client send Latin-1.
+        return value.decode("latin-1")
 
 
 class Gate:
+    """Gives the routes scope["part_id"]. A route that logs a verdict sets scope["logged"]."""
+
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
-        self._app, self._trusted = app, settings.trusted_network
-        self._key = (
-            settings.api_key.get_secret_value().strip().encode() if settings.api_key else None
-        )
+        self._app, self._access = app, Access(settings)
         self._open = OPEN - {"/metrics"} if settings.private_metrics else OPEN
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        start, status, path = time.perf_counter(), 500, scope["path"]
+        start, status, body, path = time.perf_counter(), 500, b"", scope["path"]
+        headers: dict[bytes, bytes] = dict(scope["headers"])
+        part_id = _text(headers.get(PART_ID, b"").strip())
+        scope["part_id"] = part_id[:LONGEST_PART_ID] or None
 
         async def sending(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
+            nonlocal status, body
+            status, body = message.get("status", status), message.get("body", b"")
+            if "status" in message and 0 < len(part_id) <= LONGEST_PART_ID:
+                message["headers"] = [*message["headers"], (PART_ID, headers[PART_ID].strip())]
             await send(message)
 
         try:
             if path not in self._open and not path.startswith(("/docs/", "/console/")):
-                self._admit(scope)
+                self._access.require((scope.get("client") or [""])[0], headers)
+            if len(part_id) > LONGEST_PART_ID:
+                raise GyroscanError(f"X-Part-Id is longer than {LONGEST_PART_ID} characters")
             await self._app(scope, receive, sending)
         except GyroscanError as error:
             await fault_reply(error)(scope, receive, sending)
         except Exception:  # The app has sent its 500.
             log.exception("A request failed")
-        route = path if path in GUARDED or path in OPEN else "other"
+        route, seconds = path if path in GUARDED | OPEN else "other", time.perf_counter() - start
         metrics.REQUESTS.labels(route, status).inc()
-        metrics.LATENCY.labels(route).observe(time.perf_counter() - start)
+        metrics.LATENCY.labels(route).observe(seconds)
+        if path in INSPECTING and status != 200 and not (status == 422 and scope.get("logged")):
+            _log_failure(scope, status, body, seconds)
 
-    def _admit(self, scope: Scope) -> None:
-        headers: dict[bytes, bytes] = dict(scope["headers"])
-        if self._key is not None:
-            scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-            if not (
-                token
-                and scheme.lower() == b"bearer"
-                and hmac.compare_digest(token.strip(), self._key)
-            ):
-                raise Unauthorized("send the service's key as 'Authorization: Bearer KEY'")
-        elif not self._trusted:
-            forwarded = any(name.startswith(PROXY_HEADERS) for name in headers)
-            if forwarded or not _is_loopback((scope.get("client") or [""])[0]):
-                raise Forbidden(
-                    "without a key, only direct clients on this machine are served: "
-                    "set GYROSCAN_API_KEY, or GYROSCAN_TRUSTED_NETWORK=true"
-                )
+
+def _log_failure(scope: Scope, status: int, body: bytes, seconds: float) -> None:
+    left = {"code": "client_left", "message": "the client hung up"}
+    error = json.loads(body)["error"] if body else left
+    fields = {
+        "route": scope["path"],
+        "part_id": scope["part_id"],
+        "verdict": None,
+        "status": status,
+        "code": error["code"],
+        "reason": error["message"][:300],
+        "ms": round(seconds * 1000, 2),
+    }
+    log.warning("not inspected", extra={"fields": fields})

@@ -14,7 +14,7 @@ from prometheus_client import (
     multiprocess,
 )
 
-_FOLDER = os.environ.get("PROMETHEUS_MULTIPROC_DIR")
+SHARED_FOLDER = os.environ.get("PROMETHEUS_MULTIPROC_DIR")  # By the workers of one service.
 _SECONDS = [
     ms / 1000
     for ms in (0.1, 0.25, 0.5, 1, 2, 3, 5, 7.5, 10, 15, 20, 30, 50, 75, 100, 150, 250, 500)
@@ -33,6 +33,7 @@ CACHE = Counter("gyroscan_cache_requests", "Cache look-ups: hit or miss", ["resu
 CACHE_FAULTS = Counter("gyroscan_cache_faults", "Cache calls that failed", ["fault"])
 CACHE_UP = Gauge("gyroscan_cache_up", "0 while Redis does not answer", multiprocess_mode="livemin")
 VERDICTS = Counter("gyroscan_verdicts", "Verdicts given", ["model", "route", "verdict"])
+REPEATS = Counter("gyroscan_repeated_frames", "Frames that /score had seen before", ["model"])
 SCORES = Histogram("gyroscan_score", "Scores given by /score", ["model"], buckets=_SCORES)
 THRESHOLD = Gauge("gyroscan_threshold", "In use", ["model"], multiprocess_mode="livemostrecent")
 MODEL = Gauge(
@@ -57,10 +58,12 @@ READY = Gauge("gyroscan_ready", "1 while every worker is ready", multiprocess_mo
 
 
 def exposition() -> bytes:
-    if not _FOLDER:
+    if not SHARED_FOLDER:
         return generate_latest(REGISTRY)
     # A killed worker cannot retract its own gauges.
-    for pid in {int(file.stem.rpartition("_")[2]) for file in Path(_FOLDER).glob("gauge_live*.db")}:
+    for pid in {
+        int(file.stem.rpartition("_")[2]) for file in Path(SHARED_FOLDER).glob("gauge_live*.db")
+    }:
         if not psutil.pid_exists(pid):
             multiprocess.mark_process_dead(pid)
     registry = CollectorRegistry()

@@ -4,10 +4,11 @@ from typing import Any
 
 from fastapi import FastAPI
 
+from service.gate import LONGEST_PART_ID
 from service.schemas import ErrorReply
 
 _MEANINGS = {
-    400: "A bad parameter, or a body that is not a whole image",
+    400: "A bad or unknown parameter, or a body that is not a whole image",
     401: "The key is missing or wrong",
     403: "No key is set, and the client is not a direct one on this machine",
     404: "The model is not loaded",
@@ -24,6 +25,12 @@ _BODY = {
     "description": "A JPEG, PNG, BMP, TIFF, PGM/PPM or WebP file, as the camera saved it.",
     "required": True,
     "content": {"multipart/form-data": _FORM, "application/octet-stream": _FILE},
+}
+_PART_ID = {
+    "name": "X-Part-Id",
+    "in": "header",
+    "description": "Your name for the part, in UTF-8. The same frame under another is refused.",
+    "schema": {"type": "string", "maxLength": LONGEST_PART_ID},
 }
 _PICTURE = {
     "description": "A PNG, or JSON with ?format=json",
@@ -43,7 +50,7 @@ def errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
 
 
 TAKES_IMAGE: dict[str, Any] = {
-    "openapi_extra": {"requestBody": _BODY},
+    "openapi_extra": {"requestBody": _BODY, "parameters": [_PART_ID]},
     "responses": {
         status: {"description": why, "model": ErrorReply} for status, why in _MEANINGS.items()
     },

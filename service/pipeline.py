@@ -10,7 +10,7 @@ from functools import partial
 from typing import TypeVar
 
 from models.frames import Frame, Reading
-from models.images import Photo
+from models.images.photo import Photo
 from models.inspection import Inspection
 from models.pictures import label_png
 from models.segmentation.segmenter import Segmenter
@@ -18,6 +18,8 @@ from models.tiling import Tile
 from service import metrics
 from service.cache import cache_for
 from service.capacity import Backlog, Memory, Work
+from service.errors import Unavailable
+from service.repeats import Repeats
 from service.settings import MIB, Settings
 from service.station import Inspecting
 from service.threads import in_own_thread, to_the_end
@@ -31,7 +33,7 @@ SMALL_FRAME = 2_000_000
 OVERHEAD_PIXELS = 250_000  # A decode's fixed cost, or one tiny image would make all seem slow.
 SMALL_MAP = 4096
 SEGMENT_BYTES = 40
-BYTES_A_PIXEL = {False: 8, True: 16}  # At the peak of decoding, by `Photo.deep`.
+BYTES_A_PIXEL = {False: 8, True: 16}  # At the peak of decoding, by `Header.deep`.
 
 
 @dataclass
@@ -43,8 +45,10 @@ class _Flight:
 
 
 class Pipeline:
-    def __init__(self, settings: Settings, threads: int) -> None:
+    def __init__(self, settings: Settings, cores: int) -> None:
+        self._cores, threads = cores, max(2, cores)
         self.cache, self._max_pixels = cache_for(settings), settings.max_pixels
+        self.repeats = Repeats(self.cache)
         self._backlog, self._memory = Backlog(), Memory(settings.memory_mib * MIB // 2)
         # Small jobs have threads of their own, so that they never queue behind a large decode.
         self._light = ThreadPoolExecutor(threads, "light")
@@ -55,16 +59,19 @@ class Pipeline:
         self._unwritten: dict[str, tuple[Reading, asyncio.Task[None]]] = {}
 
     async def inspect(
-        self, station: Inspecting, body: bytes, deadline: float
+        self, station: Inspecting, body: bytes, deadline: float, part_id: str | None = None
     ) -> tuple[Inspection, bool]:
         """The result, and whether it cost no pass of its own."""
         digest = await self._maybe_aside(len(body) > SMALL_BODY, lambda: hashlib.sha256(body))
         key = f"gyroscan:{station.inspector.fingerprint[:32]}:{digest.hexdigest()}"
         reading, cached = await self._shared(key, station, body, deadline)
         metrics.CACHE.labels("hit" if cached else "miss").inc()
+        repeated = False
+        if part_id and not station.inspector.spec.rules.allow_repeats:
+            repeated = await self.repeats.belongs_to_another(station.name.name, reading, part_id)
 
         def judge() -> Inspection:
-            inspection = station.inspector.judge(reading)
+            inspection = station.inspector.judge(reading, repeated)
             inspection.mask.regions  # noqa: B018  Found here, off the event loop if need be.
             return inspection
 
@@ -80,7 +87,7 @@ class Pipeline:
         """One at a time, since each takes every core."""
         photo = await self._aside(lambda: Photo(body, self._max_pixels))
         async with self._segmenting, self._memory.lend(photo.width * photo.height * SEGMENT_BYTES):
-            return await in_own_thread(lambda: label_png(segmenter.segment(photo)))
+            return await in_own_thread(lambda: label_png(segmenter.segment(photo)), self._cores)
 
     async def _shared(
         self, key: str, station: Inspecting, body: bytes, deadline: float
@@ -109,7 +116,11 @@ class Pipeline:
                 return self._unwritten[key][0], True
             if entry := await self.cache.get(key):
                 return Reading.from_bytes(entry), True
-        reading = await self._read(station, body, deadline)
+        try:
+            reading = await self._read(station, body, deadline)
+        except FloatingPointError as error:
+            station.batcher.device.failed = True
+            raise Unavailable(f"{error}; the frame was not inspected") from None
         self._unwritten[key] = (
             reading,
             asyncio.create_task(self._after_reply(key, station, reading)),
@@ -153,7 +164,7 @@ class Pipeline:
                 work.tiles -= 1
 
         with self._backlog.admit(work, deadline - time.monotonic()):
-            async with self._memory.lend(pixels * BYTES_A_PIXEL[photo.deep]):
+            async with self._memory.lend(pixels * BYTES_A_PIXEL[photo.header.deep]):
                 frame, first = await self._aside(decode, heavy=pixels > SMALL_FRAME)
                 work.decoding, indices = 0, iter(range(len(frame)))
                 if len(frame) == 1:

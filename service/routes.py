@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
-from fastapi import FastAPI, Header, Query, Request, Response
+from fastapi import FastAPI, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse, PlainTextResponse
@@ -18,7 +18,7 @@ from starlette.requests import ClientDisconnect
 
 from models import pictures
 from models.errors import GyroscanError, Uninspectable
-from models.images import Photo
+from models.images.photo import Photo
 from service import __version__, metrics, openapi
 from service.gate import error_reply, fault_reply
 from service.schemas import EmbedReply, Health, MaskReply, ModelsReply, ScoreReply
@@ -26,9 +26,6 @@ from service.station import Segmenting
 from service.worker import Inspected, Worker
 
 Model = Annotated[str | None, Query(description="Needed when several models are loaded.")]
-PartId = Annotated[
-    str | None, Header(alias="X-Part-Id", max_length=200, description="Yours, for the log.")
-]
 CONSOLE = Path(__file__).with_name("console")
 MaskFormat = Literal["mask", "heatmap", "overlay", "json"]
 
@@ -43,7 +40,16 @@ api = FastAPI(
 )
 
 
-def _worker() -> Worker:
+def _worker(request: Request) -> Worker:
+    """Refuses a parameter that would be ignored, such as a threshold."""
+    if request.scope["query_string"]:
+        known = [parameter.alias for parameter in request.scope["route"].dependant.query_params]
+        for name in request.query_params:
+            if name not in known or len(request.query_params.getlist(name)) > 1:
+                raise GyroscanError(
+                    f"the parameter {name!r} is unknown or repeated: "
+                    f"{request.scope['path']} takes {', '.join(known) or 'none'}"
+                )
     return api.state.worker
 
 
@@ -58,10 +64,11 @@ def _require_inspectable(result: Inspected) -> None:
 
 
 @api.post("/score", response_model=ScoreReply, **openapi.TAKES_IMAGE)
-async def score(request: Request, model: Model = None, part_id: PartId = None) -> Response:
+async def score(request: Request, model: Model = None) -> Response:
     """The verdict on one frame. Only `pass` lets a part through."""
-    async with _worker().inspect(request, model, part_id) as result:
-        return _json(ScoreReply.of(result.inspection, result.station.name, result.cached))
+    async with _worker(request).inspect(request, model) as result:
+        name = result.station.name
+        return _json(ScoreReply.of(result.inspection, name, result.cached, result.part_id))
 
 
 @api.post("/mask", response_model=MaskReply, **openapi.GIVES_PICTURE)
@@ -69,14 +76,12 @@ async def mask(
     request: Request,
     format: MaskFormat = "mask",
     model: Model = None,
-    part_id: PartId = None,
 ) -> Response:
     """Where the defects are, at the frame's size. The mask is empty if the part passes."""
-    async with _worker().inspect(request, model, part_id) as result:
+    worker = _worker(request)
+    async with worker.inspect(request, model) as result:
         _require_inspectable(result)
-        return await _worker().pipeline.draw(
-            result.inspection.reading, lambda: _draw(result, format)
-        )
+        return await worker.pipeline.draw(result.inspection.reading, lambda: _draw(result, format))
 
 
 def _draw(result: Inspected, format: MaskFormat) -> Response:
@@ -93,11 +98,12 @@ def _draw(result: Inspected, format: MaskFormat) -> Response:
             verdict="pass" if result.inspection.verdict == "pass" else "reject",
             model=model,
             cached=result.cached,
+            part_id=result.part_id,
         )
         return _json(reply, headers)
     if format == "overlay":
         photo = Photo(result.image, found.width * found.height)
-        frame = photo.decode(result.station.inspector.spec.bit_depth)
+        frame = photo.decode(result.station.inspector.spec.levels)
         pixels = pictures.overlay(found, np.asarray(frame))
     else:
         pixels = found.pixels() if format == "mask" else pictures.colours(found.heat())
@@ -109,10 +115,9 @@ async def embed(
     request: Request,
     of: Literal["sp_vae", "svdd"] = "sp_vae",
     model: Model = None,
-    part_id: PartId = None,
 ) -> Response:
     """One point for the frame: the gyrobarycentre of its patches in that model's space."""
-    async with _worker().inspect(request, model, part_id) as result:
+    async with _worker(request).inspect(request, model) as result:
         _require_inspectable(result)
         spec, arrays = result.station.inspector.spec, result.inspection.reading.arrays
         reply = EmbedReply(
@@ -121,6 +126,7 @@ async def embed(
             disc=spec.projection(arrays["sp_vae_embedding"]).tolist(),
             model=result.station.name,
             cached=result.cached,
+            part_id=result.part_id,
         )
         return _json(reply)
 
@@ -128,16 +134,17 @@ async def embed(
 @api.post("/segment", response_class=Response, **openapi.GIVES_LABELS)
 async def segment(request: Request, model: Model = None) -> Response:
     """Regions of tissue, by a stored segmenter. For research, not for diagnosis."""
-    async with _worker().receive(request, model, Segmenting) as (station, image):
-        labels = await _worker().pipeline.segment(station.segmenter, image)
+    worker = _worker(request)
+    async with worker.receive(request, model, Segmenting) as (station, image):
+        labels = await worker.pipeline.segment(station.segmenter, image)
         return Response(labels, headers={"X-Model": str(station.version)}, media_type="image/png")
 
 
-@api.get("/models", responses=openapi.errors(401, 403))
-async def models() -> ModelsReply:
+@api.get("/models", responses=openapi.errors(400, 401, 403))
+async def models(request: Request) -> ModelsReply:
     """The loaded models."""
     return ModelsReply(
-        models=[station.describe() for station in _worker().stations.current.values()]
+        models=[station.describe() for station in _worker(request).stations.current.values()]
     )
 
 
@@ -150,7 +157,7 @@ async def livez() -> Health:
 @api.get("/readyz", responses=openapi.errors(503))
 async def readyz() -> Health:
     """Every model is warm and working. Redis is not needed."""
-    _worker().stations.require_ready()
+    api.state.worker.stations.require_ready()
     return Health()
 
 

@@ -1,11 +1,13 @@
 """The replies, as the OpenAPI document and `gyroscan score --json` give them."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
 from models import masks
 from models.inspection import Inspection, Verdict
+
+PartId = Annotated[str | None, Field(description="The request's X-Part-Id.")]
 
 
 class ModelName(BaseModel):
@@ -62,9 +64,12 @@ class ScoreReply(BaseModel):
     regions: list[Region] = Field(description="Worst first; empty unless rejected.")
     model: ModelName
     cached: bool
+    part_id: PartId
 
     @classmethod
-    def of(cls, inspection: Inspection, model: ModelName, cached: bool) -> "ScoreReply":
+    def of(
+        cls, inspection: Inspection, model: ModelName, cached: bool, part_id: str | None = None
+    ) -> "ScoreReply":
         return cls(
             verdict=inspection.verdict,
             reason=inspection.reason,
@@ -77,6 +82,7 @@ class ScoreReply(BaseModel):
             ],
             model=model,
             cached=cached,
+            part_id=part_id,
         )
 
 
@@ -88,6 +94,7 @@ class MaskReply(BaseModel):
     verdict: Literal["pass", "reject"]
     model: ModelName
     cached: bool
+    part_id: PartId
 
 
 class EmbedReply(BaseModel):
@@ -96,6 +103,7 @@ class EmbedReply(BaseModel):
     disc: list[float] = Field(description="The frame's place on the model's Poincaré disc: x, y.")
     model: ModelName
     cached: bool
+    part_id: PartId
 
 
 class LoadedModel(ModelName):

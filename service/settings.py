@@ -30,6 +30,7 @@ class Settings(BaseSettings):
     cache_mib: int = Field(default=128, ge=0)
 
     deadline_ms: PositiveInt = 30_000
+    connection_seconds: PositiveInt | None = None
     upload_seconds: PositiveInt = 30
     max_body_mib: PositiveInt = 400
     max_pixels: PositiveInt = 100_000_000

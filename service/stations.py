@@ -1,6 +1,8 @@
 """The models that a worker serves: loaded, checked, kept at their active versions."""
 
 import asyncio
+import ctypes
+import gc
 import logging
 import os
 import time
@@ -25,6 +27,13 @@ log = logging.getLogger("gyroscan")
 
 
 S = TypeVar("S", bound=Station)
+
+
+def _free_memory() -> None:
+    """A model's parts refer to each other, and glibc keeps freed memory for each thread."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 class Stations:
@@ -78,14 +87,19 @@ class Stations:
     async def _warmed(self, version: Version) -> Inspecting:
         model = await in_own_thread(version.load)
         inspector = await in_own_thread(lambda: Inspector(model, self._device_name))
-        # On the model's own thread: its kernels are kept for each thread.
-        await self._device.run(inspector.warm_up)
+        # Kernels are kept for each thread, so the first version warms up on the one that serves.
+        # A later one finds them there, and must not hold up the line.
+        old = self.current.get(version.name)
+        run = in_own_thread if old else self._device.run
+        if not old or inspector.runner.device.type != "cpu":
+            await run(inspector.warm_up)
         start = time.perf_counter()
-        await self._device.run(inspector.check)
+        await run(inspector.check)
         batcher = Batcher(version.name, inspector.runner, self._device, self._max_batch)
         tiles = len(inspector.spec.tiling.plan(*inspector.spec.frame_size).places)
         batcher.tile_seconds = (time.perf_counter() - start) / tiles
         metrics.THRESHOLD.labels(version.name).set(inspector.threshold)
+        metrics.REPEATS.labels(version.name)
         for verdict in get_args(Verdict):  # So that the first reject counts as an increase.
             metrics.VERDICTS.labels(version.name, "/score", verdict)
         return Inspecting(version, model, inspector, batcher)
@@ -96,9 +110,15 @@ class Stations:
             for name in self._references:
                 if ":" not in name:
                     await self._follow(name)
-            for station in [station for station in self._retired if not station.users]:
-                station.close()
-                self._retired.remove(station)
+            if self._close_unused():
+                await asyncio.to_thread(_free_memory)
+
+    def _close_unused(self) -> bool:
+        unused = [station for station in self._retired if not station.users]
+        for station in unused:
+            station.close()
+            self._retired.remove(station)
+        return bool(unused)
 
     async def _follow(self, name: str) -> None:
         active, serving = None, self.current[name].version

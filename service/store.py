@@ -1,7 +1,7 @@
 """Versions of models in BentoML's store, and which one of each name is active.
 
-BentoML copies a model into place file by file. Here a version is built in a folder beside the
-store and then renamed into it, so that a crash or a full disk leaves it whole or absent.
+BentoML copies a model into place file by file. Here a version is built in a folder on the
+store's own volume and then renamed, so that a crash or a full disk leaves it whole or absent.
 """
 
 import os
@@ -12,9 +12,9 @@ import tempfile
 import time
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,11 +28,16 @@ if TYPE_CHECKING:
 LABEL = re.compile(r"[a-z0-9]([a-z0-9_.-]{0,61}[a-z0-9])?")
 BENTO_FILE = "model.yaml"
 FILES = (BENTO_FILE, checkpoint.MANIFEST, checkpoint.WEIGHTS, checkpoint.EVIDENCE)
+# BentoML takes a folder of files at the top of its store for a name without versions.
+STAGING = "gyroscan-staging-"
 ABANDONED_SECONDS = 3600
+ACTIVE, LATEST = "active", "latest"
+DECIDED = "decided"  # The newest version at the last activation. Later ones are waiting.
+STAMP = "%Y%m%d-%H%M%S-%f"
 
 
 def check_name(name: str) -> str:
-    if not LABEL.fullmatch(name):
+    if not LABEL.fullmatch(name) or name.startswith(STAGING):
         raise GyroscanError(
             f"{name!r} cannot name a model: use up to 63 lower-case letters and digits, "
             "with '-', '_' or '.' between them"
@@ -48,6 +53,18 @@ class Version:
 
     def __str__(self) -> str:
         return f"{self.name}:{self.version}"
+
+    @property
+    def created(self) -> datetime:
+        """Our own labels begin with the time. An imported version may have any label."""
+        with suppress(ValueError):
+            return datetime.strptime(self.version[:19], STAMP).replace(tzinfo=UTC)
+        import yaml
+
+        with suppress(OSError, ValueError, KeyError, TypeError, yaml.YAMLError):
+            record = yaml.safe_load((self.folder / BENTO_FILE).read_bytes())
+            return datetime.fromisoformat(str(record["creation_time"])).astimezone(UTC)
+        return datetime.fromtimestamp(0, UTC)
 
     def manifest(self, verify: bool = True) -> dict[str, Any]:
         return checkpoint.manifest(self.folder, str(self), verify)
@@ -82,7 +99,8 @@ class Store:
     def versions(self, name: str) -> list[Version]:
         """Oldest first."""
         files = self.root.glob(f"{check_name(name)}/*/{checkpoint.MANIFEST}")
-        return [Version(name, file.parent.name, file.parent) for file in sorted(files)]
+        versions = (Version(name, file.parent.name, file.parent) for file in files)
+        return sorted(versions, key=lambda version: (version.created, version.version))
 
     def find(self, reference: str) -> Version:
         """NAME for its active version, or NAME:VERSION, where the version may be `latest`."""
@@ -91,16 +109,23 @@ class Store:
         if not versions:
             known = ", ".join(self.names()) or "none; make one with `gyroscan fit`"
             raise UnknownModel(f"there is no model named {name}. Models: {known}")
-        if wanted == "latest":
+        if wanted == LATEST:
             return versions[-1]
-        pointer = self.root / name / "active"
-        wanted = wanted or (
-            pointer.read_text().strip() if pointer.exists() else versions[0].version
-        )
+        wanted = wanted or self._pointer(name, ACTIVE) or versions[0].version
         for version in versions:
             if version.version == wanted:
                 return version
         raise UnknownModel(f"{name} has no version {wanted}: see `gyroscan models list`")
+
+    def to_change(self, reference: str) -> Version:
+        """Like `find`, but a bare name gives the newest version if that still waits.
+
+        One that was rolled back, or passed over at an activation, does not wait.
+        """
+        found = self.find(reference)
+        newest = self.versions(found.name)[-1]
+        decided = ":" in reference or newest.version == self._pointer(found.name, DECIDED)
+        return found if decided else newest
 
     def to_serve(self, references: str) -> list[str]:
         """The references, separated by commas or spaces, or else every name."""
@@ -111,14 +136,15 @@ class Store:
             raise GyroscanError("one service serves one version of each name")
         return chosen
 
-    def run_folder(self, name: str, resume: bool) -> Path:
-        """Where a long fit keeps its state. A fresh one starts with it empty."""
-        folder = self.root.parent / "gyroscan-runs" / check_name(name)
-        if not resume:
-            shutil.rmtree(folder, ignore_errors=True)
-        elif not folder.is_dir():
-            raise GyroscanError(f"no unfinished fit of {name} is there to resume")
-        return folder
+    def run_folder(self, name: str) -> Path:
+        """Where a long fit keeps its state until it ends."""
+        return self.root.parent / "gyroscan-runs" / check_name(name)
+
+    def require_room_for(self, name: str, segmenter: bool) -> None:
+        """Fails if such a model could not be stored under this name."""
+        with suppress(BadModel), self._staging():  # A damaged version can be replaced.
+            if (earlier := self.versions(name)) and earlier[-1].is_segmenter != segmenter:
+                raise GyroscanError(f"{name} names another kind of model: choose a new name")
 
     def is_active(self, version: Version) -> bool:
         try:
@@ -127,24 +153,26 @@ class Store:
             return False
 
     def activate(self, version: Version) -> None:
-        self._point(version, "active")
+        self._point(version, ACTIVE)
+        self._point(self.versions(version.name)[-1], DECIDED)
 
     def add(self, name: str, model: "Model | Segmenter") -> Version:
         import bentoml
         from bentoml._internal.models import ModelStore
 
-        # Sorting by name then sorts by age.
-        label = f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"[:-3] + secrets.token_hex(2)
-        with self._staging() as staging:
+        # After every other version, even one from a machine whose clock runs fast.
+        others = (version.created + timedelta(milliseconds=1) for version in self.versions(name))
+        label = max([datetime.now(UTC), *others]).strftime(STAMP)[:-3] + secrets.token_hex(2)
+        with self._staging() as staging, tempfile.TemporaryDirectory() as scratch:
             with bentoml.models.create(
-                f"{check_name(name)}:{label}",
+                f"{name}:{label}",
                 labels={"app": "gyroscan", "preset": model.spec.preset},
-                _model_store=ModelStore(staging),
+                _model_store=ModelStore(scratch),
             ):
                 pass
-            staged = Version(name, label, staging / name / label)
-            model.save(staged.folder)
-            return self._admit(staged)
+            shutil.copyfile(Path(scratch, name, label, BENTO_FILE), staging / BENTO_FILE)
+            model.save(staging)
+            return self._admit(Version(name, label, staging))
 
     def export(self, version: Version, file: Path) -> None:
         """A zip file, which `bentoml models import` reads too."""
@@ -156,8 +184,7 @@ class Store:
     def import_(self, file: Path, check: Callable[[Version], object]) -> Version:
         import bentoml
 
-        with self._staging() as staging:
-            folder = staging / "model"
+        with self._staging() as folder:
             try:
                 with zipfile.ZipFile(file) as archive:
                     archive.extractall(folder, FILES)
@@ -167,6 +194,11 @@ class Store:
             except Exception as error:  # The zip and YAML readers have many kinds.
                 raise BadModel(f"{file} is not a whole export of a model: {error}") from None
             staged = Version(check_name(tag.name), check_name(tag.version or ""), folder)
+            if staged.version in (ACTIVE, LATEST, DECIDED):
+                raise GyroscanError(
+                    f"{staged.version!r} has a meaning in the store, so it cannot label a version: "
+                    f"change `version` in the {BENTO_FILE} inside {file}"
+                )
             check(staged)
             if (self.root / staged.name / staged.version).exists():
                 raise GyroscanError(f"{staged} is already in the store")
@@ -178,41 +210,40 @@ class Store:
         for file in FILES:
             _flush(staged.folder / file)
         _flush(staged.folder)
+        self.require_room_for(staged.name, staged.is_segmenter)
         earlier = self.versions(staged.name)
-        if earlier and _kinds_differ(earlier[-1], staged):
-            raise GyroscanError(f"{staged.name} names another kind of model: choose a new name")
-        if earlier and not (home / "active").exists():
-            self.activate(earlier[0])  # So that an older import cannot take its place.
-        home.mkdir(parents=True, exist_ok=True)
+        if earlier and not self._pointer(staged.name, ACTIVE):
+            self._point(earlier[0], ACTIVE)  # So that an older import cannot take its place.
+        home.mkdir(exist_ok=True)
         staged.folder.rename(version.folder)
         if not earlier:
             self.activate(version)
-        self._point(self.versions(staged.name)[-1], "latest")  # For BentoML's own commands.
+        if not (home / LATEST).is_dir():  # Release 0.1 could import a version with that label.
+            self._point(self.versions(staged.name)[-1], LATEST)  # For BentoML's own commands.
         return version
 
+    def _pointer(self, name: str, pointer: str) -> str | None:
+        file = self.root / name / pointer
+        return file.read_text().strip() if file.is_file() else None
+
     def _point(self, version: Version, pointer: str) -> None:
-        with self._staging() as staging:
-            (staging / pointer).write_text(version.version)
-            _flush(staging / pointer)
-            (staging / pointer).replace(self.root / version.name / pointer)
+        with replacing(self.root / version.name / pointer) as partial:
+            partial.write_text(version.version)
+            _flush(partial)
         _flush(self.root / version.name)
 
     @contextmanager
     def _staging(self) -> Iterator[Path]:
-        area = self.root.parent / "gyroscan-staging"
-        area.mkdir(parents=True, exist_ok=True)
-        for left in area.iterdir():
-            if left.stat().st_mtime < time.time() - ABANDONED_SECONDS:
-                shutil.rmtree(left, ignore_errors=True)
-        with tempfile.TemporaryDirectory(dir=area) as folder:
-            yield Path(folder)
-
-
-def _kinds_differ(one: Version, other: Version) -> bool:
-    try:
-        return one.is_segmenter != other.is_segmenter
-    except BadModel:  # A damaged version must not block its own replacement.
-        return False
+        for left in self.root.glob(f"{STAGING}*"):
+            with suppress(OSError):
+                if left.stat().st_mtime < time.time() - ABANDONED_SECONDS:
+                    shutil.rmtree(left)
+        folder = self.root / f"{STAGING}{secrets.token_hex(8)}"
+        folder.mkdir(parents=True)
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager

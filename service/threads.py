@@ -14,10 +14,15 @@ T = TypeVar("T")
 SLOW_SECONDS = 10
 
 
-async def in_own_thread(job: Callable[[], T]) -> T:
+def _use_cores(cores: int) -> None:
+    torch.get_num_threads()  # A thread's first call copies the number that any thread last set.
+    torch.set_num_threads(cores)
+
+
+async def in_own_thread(job: Callable[[], T], cores: int = 1) -> T:
     """For torch work outside the model's thread. Each thread that uses torch keeps an OpenMP team
     until it ends, and beside a second team the model's sleeps between operations: 60% slower."""
-    thread = ThreadPoolExecutor(1)
+    thread = ThreadPoolExecutor(1, "own", _use_cores, (cores,))
     running = thread.submit(job)
     thread.shutdown(wait=False)
     return await to_the_end(running)
@@ -38,7 +43,7 @@ class Device:
     """The threads that run models on one CPU or GPU, and how they are faring."""
 
     def __init__(self, lanes: int, cores: int) -> None:
-        self._threads = ThreadPoolExecutor(lanes, "model", torch.set_num_threads, (cores,))
+        self._threads = ThreadPoolExecutor(lanes, "model", _use_cores, (cores,))
         self.failed = False
         self._starts: list[float] = []
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -16,6 +17,10 @@ from service.errors import BodyTooLarge, Overloaded, UploadTimeout
 from service.settings import MIB, Settings
 
 SMALL = 4 * MIB
+# A form may have fields of its own, such as a note. With these, the sender expects an effect.
+_SETTING = re.compile(
+    rb"model|format|of|threshold|false.reject.rate|least.area|(x.)?part.?id", re.I
+)
 
 
 class Uploads:
@@ -61,14 +66,19 @@ class Uploads:
 
 def _image_field(body: bytes, boundary: bytes) -> bytes:
     images: list[bytes] = []
+    ignored: list[bytes] = []
 
     def on_field(field: Any) -> None:
         if field.field_name == b"image":
             images.append(field.value or b"")
+        elif _SETTING.fullmatch(field.field_name):
+            ignored.append(field.field_name)
 
     def on_file(file: Any) -> None:
         if file.field_name == b"image":
             images.append(file.file_object.getvalue())
+        else:
+            ignored.append(file.field_name)
 
     try:
         in_memory = {"MAX_MEMORY_FILE_SIZE": len(body)}
@@ -82,5 +92,10 @@ def _image_field(body: bytes, boundary: bytes) -> bytes:
     if len(images) != 1:
         raise GyroscanError(
             f"a multipart body needs one whole field named image, not {len(images)}"
+        )
+    if ignored:
+        raise GyroscanError(
+            f"the form field {ignored[0].decode(errors='replace')!r} would be ignored: "
+            "send one image, and put parameters in the URL"
         )
     return images[0]

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 from starlette.requests import ClientDisconnect, Request
 
-from models.inspection import Inspection
+from models.inspection import FROZEN, Inspection
 from service import metrics
 from service.errors import DeadlinePassed
 from service.pipeline import AFTER_REPLY, Pipeline
+from service.repeats import Repeats
 from service.settings import Settings
 from service.station import Inspecting
 from service.stations import S, Stations
@@ -29,12 +30,13 @@ class Inspected:
     station: Inspecting
     cached: bool
     image: bytes
+    part_id: str | None
 
 
 class Worker:
-    def __init__(self, settings: Settings, stations: Stations, threads: int) -> None:
+    def __init__(self, settings: Settings, stations: Stations, cores: int) -> None:
         self.settings, self.stations = settings, stations
-        self.pipeline = Pipeline(settings, threads)
+        self.pipeline = Pipeline(settings, cores)
         self._uploads = Uploads(settings)
 
     async def start(self) -> None:
@@ -59,16 +61,16 @@ class Worker:
                     yield station, image
 
     @asynccontextmanager
-    async def inspect(
-        self, request: Request, model: str | None, part_id: str | None
-    ) -> AsyncIterator[Inspected]:
+    async def inspect(self, request: Request, model: str | None) -> AsyncIterator[Inspected]:
+        part_id = request.scope["part_id"]
         async with self.receive(request, model, Inspecting) as (station, image):
             start = time.monotonic()
             deadline = start + self.settings.deadline_ms / 1000
-            inspection, cached = await self.pipeline.inspect(station, image, deadline)
-            result = Inspected(inspection, station, cached, image)
-            entry = result, request.scope["path"], part_id, time.monotonic() - start
+            inspection, cached = await self.pipeline.inspect(station, image, deadline, part_id)
+            result = Inspected(inspection, station, cached, image, part_id)
+            entry = result, request.scope["path"], self.pipeline.repeats, time.monotonic() - start
             asyncio.get_running_loop().call_later(AFTER_REPLY, _record, *entry)
+            request.scope["logged"] = True
             yield result
 
 
@@ -93,14 +95,19 @@ async def _while_wanted(request: Request, allowed_ms: int) -> AsyncIterator[None
         watcher.cancel()
 
 
-def _record(result: Inspected, route: str, part_id: str | None, seconds: float) -> None:
+def _record(result: Inspected, route: str, repeats: Repeats, seconds: float) -> None:
     inspection, model = result.inspection, result.station.name
     metrics.VERDICTS.labels(model.name, route, inspection.verdict).inc()
     if route == "/score":
         metrics.SCORES.labels(model.name).observe(inspection.score)
+        watched = not (result.part_id or result.station.inspector.spec.rules.allow_repeats)
+        if inspection.reason == FROZEN or (
+            watched and repeats.seen_before(model.name, inspection.reading)
+        ):
+            metrics.REPEATS.labels(model.name).inc()
     fields = {
         "route": route,
-        "part_id": part_id,
+        "part_id": result.part_id,
         "verdict": inspection.verdict,
         "reason": inspection.reason,
         "score": round(inspection.score, 4),

@@ -47,7 +47,7 @@ def interpolate(name: Reference, start: Path, end: Path, out: Png) -> None:
 
     from models.datasets import opened
     from models.exploring import interpolation
-    from models.images import Photo
+    from models.images.photo import Photo
 
     photos = []
     for file in (start, end):

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from models.errors import GyroscanError
-from service.cli.shared import TrunkWeights, announce, progress
+from service.cli.refit import earlier_model, with_earlier_work
+from service.cli.shared import Fresh, TrunkWeights, announce, progress
 from service.store import Store, check_name
 
 if TYPE_CHECKING:
@@ -60,18 +61,17 @@ def fit(
     resume: Annotated[
         bool, typer.Option("--resume", help="For paper: go on from where this name's fit stopped.")
     ] = False,
+    restart: Annotated[
+        bool, typer.Option("--restart", help="For paper: discard this name's unfinished fit.")
+    ] = False,
+    fresh: Fresh = False,
 ) -> None:
     """Fit and calibrate a model on good images alone, and store it as a new version."""
-    from models.datasets import image_files
+    from models.datasets import good_images
     from service.settings import load_settings
 
     check_name(name)
-    files, device = image_files(good_dir), load_settings().device
-    if (good_dir / "train").is_dir() and (good_dir / "test").is_dir():
-        raise GyroscanError(
-            f"{good_dir} is a whole data set, and its test folder may hold defects: "
-            f"fit on {good_dir / 'train' / 'good'}"
-        )
+    files, device = good_images(good_dir), load_settings().device
 
     from models.fitting.fit import fit as fit_model
     from models.paper.learner import Schedule
@@ -79,15 +79,17 @@ def fit(
     from models.rules import Rules
 
     chosen: Preset = PRESETS.get(preset, PAPER)
-    if preset != "paper" and (epochs or resume):
-        raise GyroscanError("--epochs and --resume belong to --preset paper")
+    if preset != "paper" and (epochs or resume or restart):
+        raise GyroscanError("--epochs, --resume and --restart belong to --preset paper")
     if epochs:
         chosen = replace(PAPER, schedule=Schedule.parse(epochs))
-    run_folder = Store().run_folder(name, resume) if preset == "paper" else None
+    rules = Rules(chosen.false_reject_rate if false_reject_rate is None else false_reject_rate)
+    earlier = earlier_model(name, fresh)
+    run_folder = _run_folder(name, resume, restart) if preset == "paper" else None
     fitted = fit_model(
         files,
         chosen.adapted(smallest_defect, curvature),
-        Rules(chosen.false_reject_rate if false_reject_rate is None else false_reject_rate),
+        rules,
         trunk_weights=trunk_weights,
         bit_depth=bit_depth,
         device=device,
@@ -96,9 +98,26 @@ def fit(
         run_folder=run_folder,
         progress=progress,
     )
+    if earlier:
+        model = with_earlier_work(fitted.model, earlier, false_reject_rate is not None, device)
+        fitted = replace(fitted, model=model)
     keep(name, fitted, len(files))
     if run_folder:
         shutil.rmtree(run_folder, ignore_errors=True)
+
+
+def _run_folder(name: str, resume: bool, restart: bool) -> Path:
+    folder = Store().run_folder(name)
+    unfinished = any(folder.glob("*.safetensors"))
+    if resume and not unfinished:
+        raise GyroscanError(f"no unfinished fit of {name} is there to resume")
+    if unfinished and resume == restart:
+        raise GyroscanError(
+            f"{name} has an unfinished fit: give either --resume, or --restart to discard it"
+        )
+    if restart:
+        shutil.rmtree(folder, ignore_errors=True)
+    return folder
 
 
 def keep(name: str, fitted: "Fitted", images: int) -> None:
@@ -106,8 +125,10 @@ def keep(name: str, fitted: "Fitted", images: int) -> None:
     version, spec = Store().add(name, fitted.model), fitted.model.spec
     copies = f", of which {fitted.copies} repeat others and count once" if fitted.copies else ""
     typer.echo(f"Fitted on {images} images{copies}.")
-    if spec.bit_depth:
-        typer.echo(f"16-bit files are read as coming from a {spec.bit_depth}-bit camera.")
+    if window := spec.levels.window:
+        typer.echo("16-bit files are read with {} as black and {} as white.".format(*window))
+    elif bits := spec.levels.bit_depth:
+        typer.echo(f"16-bit files are read as coming from a {bits}-bit camera.")
     if not spec.tiling.smallest_defect:
         reach = spec.tiling.plan(*spec.frame_size).smallest_defect
         typer.echo(

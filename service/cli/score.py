@@ -55,6 +55,12 @@ def evaluate(
     from models.datasets import labelled_set
 
     version, items = Store().find(name), labelled_set(set_dir)
+    if not all(item.masks for item in items if item.defective):
+        bare = sum(item.defective and not item.masks for item in items)
+        note = "so the pixel metrics leave them out: expected ground_truth/KIND/STEM_mask.png"
+        typer.echo(f"{bare} defective images have no mask, {note}", err=True)
+    if all(item.defective for item in items):
+        typer.echo("Every image counts as a defect: good ones belong in test/good.", err=True)
     results = inspector_for(version).inspect_files([item.file for item in items])
     outcomes = (evaluation.Outcome.of(or_raise(result)) for result in results)
     metrics = evaluation.evaluate(items, progress(outcomes, "Scoring", len(items)))

@@ -1,3 +1,4 @@
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -6,7 +7,7 @@ import typer
 
 from models.errors import GyroscanError
 from service.cli.shared import TrunkWeights, announce, progress
-from service.store import Store, check_name, replacing
+from service.store import Store, replacing
 
 if TYPE_CHECKING:
     import numpy as np
@@ -38,15 +39,18 @@ def segment(
     """Divide tissue into regions without labels. For research, not for diagnosis."""
     from models import pictures
     from models.datasets import image_files, opened
-    from models.images import Photo
+    from models.images.photo import Photo
 
-    files = [file for path in images for file in image_files(path)]
+    files = [
+        file for path in _in_order(images) for file in sorted(image_files(path), key=_numbered)
+    ]
     if (clusters is None) == (model is None) or (model and (name or paper)):
         raise GyroscanError("give --clusters to learn a segmenter, or --model alone to apply one")
     if out.suffix.lower() not in ((".png", ".nrrd") if len(files) == 1 else (".nrrd",)):
         raise GyroscanError("--out must end in .png for one image, or in .nrrd for a volume")
     if name:
-        check_name(name)
+        Store().require_room_for(name, segmenter=True)
+    out.parent.mkdir(parents=True, exist_ok=True)
 
     from models.segmentation.segmenter import Segmenter
 
@@ -72,6 +76,20 @@ def segment(
     typer.echo(f"Wrote labels 1 to {segmenter.spec.clusters}, and 0 for background, to {out}")
     if name:
         announce(Store().add(name, segmenter))
+
+
+def _numbered(path: Path) -> list[str | int]:
+    """A sort key that puts slice2 before slice10."""
+    return [int(x) if n % 2 else x for n, x in enumerate(re.split(r"([0-9]+)", str(path).lower()))]
+
+
+def _in_order(paths: list[Path]) -> list[Path]:
+    """As given, unless a shell has sorted numbered names as text: slice1, slice10, slice2."""
+    by_number = sorted(paths, key=_numbered)
+    one_pattern = len({tuple(_numbered(path)[::2]) for path in paths}) == 1
+    # Some locales compare letters and digits only.
+    as_text = sorted(paths), sorted(paths, key=lambda path: re.sub(r"[\W_]", "", str(path)))
+    return by_number if one_pattern and paths in as_text else paths
 
 
 def _write_volume(file: Path, slices: Iterable["np.ndarray"], count: int, spacing: float) -> None:

@@ -15,6 +15,9 @@ Reference = Annotated[
     str, typer.Argument(metavar="NAME", help="A model's active version, or NAME:VERSION.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
+Fresh = Annotated[
+    bool, typer.Option("--fresh", help="Keep no rules or lessons of this name's earlier version.")
+]
 TrunkWeights = Annotated[
     Path | None,
     typer.Option(
@@ -29,10 +32,20 @@ TrunkWeights = Annotated[
 def _png(file: Path) -> Path:
     if file.suffix.lower() != ".png":
         raise typer.BadParameter("the name must end in .png")
+    file.parent.mkdir(parents=True, exist_ok=True)
     return file
 
 
 Png = Annotated[Path, typer.Option(callback=_png, help="The PNG file to write.")]
+
+
+def output_file(given: str | None, usual_name: str) -> Path:
+    """The file to write, in a folder that exists. A folder, or NAME/, gets the usual name."""
+    file = Path(given or ".")
+    if file.is_dir() or str(given).endswith("/"):
+        file /= usual_name
+    file.parent.mkdir(parents=True, exist_ok=True)
+    return file
 
 
 def progress(items: Iterable[Any], label: str, total: int) -> Iterable[Any]:
@@ -46,6 +59,15 @@ def inspector_for(version: "Version") -> "Inspector":
     from service.settings import load_settings
 
     return Inspector(version.load(), load_settings().device)
+
+
+def version_to_change(reference: str) -> "Version":
+    from service.store import Store
+
+    version, named = Store().to_change(reference), Store().find(reference)
+    if version != named:
+        typer.echo(f"Adding to {version}, which waits. To start from the active one, name {named}.")
+    return version
 
 
 def announce(version: "Version") -> None:

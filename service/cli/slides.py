@@ -11,8 +11,9 @@ import typer
 
 from models.errors import GyroscanError
 from service.cli.fit import keep
-from service.cli.shared import Reference, TrunkWeights, inspector_for, progress
-from service.store import Store, check_name
+from service.cli.refit import earlier_model, with_earlier_work
+from service.cli.shared import Fresh, Reference, TrunkWeights, inspector_for, progress
+from service.store import Store
 
 app = typer.Typer(
     help="Whole slides. For research, not for diagnosis.",
@@ -66,9 +67,10 @@ def fit(
     mpp: Microns = None,
     most: Annotated[int, typer.Option(min=4, help="Tiles to draw from the slides.")] = 1000,
     trunk_weights: TrunkWeights = None,
+    fresh: Fresh = False,
 ) -> None:
     """Fit a model on tiles of slides that hold only normal tissue."""
-    check_name(name)
+    earlier = earlier_model(name, fresh)
 
     from models.fitting.fit import fit as fit_model
     from models.presets import PRESETS
@@ -87,6 +89,8 @@ def fit(
             progress=progress,
         )
     model = replace(fitted.model, spec=replace(fitted.model.spec, microns_per_pixel=microns))
+    if earlier:
+        model = with_earlier_work(model, earlier, False, load_settings().device)
     keep(name, replace(fitted, model=model), len(files))
 
 

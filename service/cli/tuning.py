@@ -8,7 +8,7 @@ import typer
 
 from models.errors import GyroscanError
 from service.cli.fit import promise
-from service.cli.shared import Reference, announce, progress
+from service.cli.shared import Reference, announce, output_file, progress, version_to_change
 from service.store import Store
 
 
@@ -34,19 +34,39 @@ def rules(
         Literal["reconstruction", "gradient"] | None,
         typer.Option(help="For paper models: the map that the mask is cut from."),
     ] = None,
+    allow_repeats: Annotated[
+        bool | None,
+        typer.Option(
+            "--allow-repeats/--refuse-repeats",
+            help="Whether one frame may come with several part ids, as from a frozen camera.",
+        ),
+    ] = None,
 ) -> None:
     """Store a version with other rules, without fitting again. Rules that are not named stay."""
     from models.datasets import opened
-    from models.images import Photo
-    from models.rules import zones_from
+    from models.images.photo import Photo
+    from models.rules import MOST_FORGIVEN, zones_from
+    from models.teaching import passing_defects
+    from service.settings import load_settings
 
     if false_reject_rate is not None and threshold is not None:
         raise GyroscanError("give --false-reject-rate or --threshold, not both")
-    version = Store().find(name)
+    version = version_to_change(name)
     model = version.load()
+    width, height = model.spec.frame_size
+    if least_area and least_area > (most := int(MOST_FORGIVEN * width * height)):
+        raise GyroscanError(
+            f"the least area is at most {most:,} pixels, {MOST_FORGIVEN:.0%} of a "
+            f"{width} x {height} px frame"
+        )
     if localisation and not model.spec.pixel_levels:
         raise GyroscanError("--localisation belongs to models of --preset paper")
-    given = {"threshold": threshold, "least_area": least_area, "localisation": localisation}
+    given = {
+        "threshold": threshold,
+        "least_area": least_area,
+        "localisation": localisation,
+        "allow_repeats": allow_repeats,
+    }
     changes: dict[str, Any] = {rule: value for rule, value in given.items() if value is not None}
     if false_reject_rate is not None:
         changes |= {"false_reject_rate": false_reject_rate, "threshold": None}
@@ -58,6 +78,10 @@ def rules(
     if not changes:
         raise GyroscanError("name a rule to change: see --help")
     model = model.with_rules(replace(model.spec.rules, **changes))
+    if escapes := passing_defects(model, load_settings().device):
+        raise GyroscanError(
+            f"nothing was changed, since the known defect {', '.join(escapes)} would pass"
+        )
     stored = Store().add(version.name, model)
     typer.echo(promise(model.spec))
     announce(stored)
@@ -74,19 +98,18 @@ def teach(
 
     A file named STEM_mask.png beside a bad image says where its defect is.
     """
-    from models.datasets import image_files, opened
-    from models.images import Photo
+    from models.datasets import defect_pixels, good_images, image_files, masks_beside, opened
+    from models.images.photo import Photo
 
-    version, files, bad = Store().find(name), [], None
+    version, files, bad = version_to_change(name), [], None
     for word in lessons:
         if word in ("--good", "--bad"):
             bad = word == "--bad"
         elif bad is None:
             raise GyroscanError(f"put --good or --bad before {word}")
         else:
-            files += [
-                (file, bad) for file in image_files(Path(word)) if not file.stem.endswith("_mask")
-            ]
+            found = (image_files if bad else good_images)(Path(word))
+            files += [(file, bad) for file in found if not file.stem.endswith("_mask")]
     if not files:
         raise GyroscanError("name images after --good or --bad")
 
@@ -95,11 +118,11 @@ def teach(
 
     new = []
     for file, bad in files:
-        mask, mask_file = None, file.with_name(f"{file.stem}_mask.png")
-        if bad and mask_file.exists():
-            with opened(mask_file) as data:
-                mask = Photo(data).as_mask()
-        new.append(teaching.Lesson(typer.format_filename(file.name), file.read_bytes(), bad, mask))
+        with opened(file) as data:
+            photo = Photo(data)
+        masks = masks_beside(file) if bad else []
+        mask = defect_pixels(masks, (photo.height, photo.width)) if masks else None
+        new.append(teaching.Lesson(typer.format_filename(file.name), data, bad, mask))
     model, results = teaching.teach(version.load(), new, load_settings().device)
     stored = Store().add(version.name, model)
     for lesson, result in zip(new, results, strict=True):
@@ -118,17 +141,17 @@ def report(
     set_dir: Annotated[
         Path | None, typer.Argument(help="A labelled set, as for `evaluate`.")
     ] = None,
-    out: Annotated[Path | None, typer.Option(help="[default: NAME-report.html]")] = None,
+    out: Annotated[str | None, typer.Option(help="[default: NAME-report.html]")] = None,
 ) -> None:
     """Write a commissioning report as one HTML page."""
     from models.datasets import labelled_set
 
     version, items = Store().find(name), labelled_set(set_dir) if set_dir else []
+    file = output_file(out, f"{version.name}-report.html")
 
     from models.report.page import render
     from service.settings import load_settings
 
     page = render(str(version), version.load(), items, load_settings().device, progress)
-    out = out or Path(f"{version.name}-report.html")
-    out.write_text(page, "utf-8", errors="replace")
-    typer.echo(f"Wrote {out}")
+    file.write_text(page, "utf-8", errors="replace")
+    typer.echo(f"Wrote {file}")

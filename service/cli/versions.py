@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from models.errors import BadModel, GyroscanError
-from service.cli.shared import AsJson, Reference, announce, inspector_for
+from service.cli.shared import AsJson, Reference, announce, inspector_for, output_file
 from service.store import Store, Version
 
 app = typer.Typer(
@@ -49,14 +49,15 @@ def list_(as_json: AsJson = False) -> None:
 @app.command()
 def export(
     name: Reference,
-    file: Annotated[Path | None, typer.Argument(help="[default: NAME-VERSION.zip]")] = None,
+    file: Annotated[
+        str | None, typer.Argument(help="A file, or FOLDER/. [default: NAME-VERSION.zip]")
+    ] = None,
 ) -> None:
     """Write one version, complete, to a file."""
-    version, file = Store().find(name), file or Path()
-    if file.is_dir():
-        file /= f"{version.name}-{version.version}.zip"
-    Store().export(version, file)
-    typer.echo(f"Exported {version} to {file}")
+    version = Store().find(name)
+    target = output_file(file, f"{version.name}-{version.version}.zip")
+    Store().export(version, target)
+    typer.echo(f"Exported {version} to {target}")
 
 
 @app.command("import")

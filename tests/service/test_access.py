@@ -14,7 +14,7 @@ from tests.support import good
 def status(path, client="127.0.0.1", headers=None, **settings):
     """Of the gate alone, for a client that claims any address."""
     transport = httpx.ASGITransport(Gate(Response(), Settings(**settings)), client=(client, 1))
-    request = httpx.Request("POST", f"http://gate{path}", headers=headers)
+    request = httpx.Request("POST", f"http://localhost:3000{path}", headers=headers)
     return asyncio.run(transport.handle_async_request(request)).status_code
 
 
@@ -25,6 +25,32 @@ def test_without_a_key_only_direct_loopback_clients_are_served(path):
     for header in ("Forwarded", "X-Forwarded-For", "X-Forwarded-Proto", "X-Real-IP", "Via"):
         assert status(path, headers={header: "127.0.0.1"}) == 403
     assert status(path, "192.0.2.7", trusted_network=True) == 200
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Origin": "https://example.com"},
+        {"Origin": "null"},
+        {"Origin": "http://localhost:8080"},
+        {"Origin": "http://localhost:3000.example.com"},
+        {"Host": "example.com:3000", "Origin": "http://example.com:3000"},
+        {"Host": "localhost.example.com"},
+        {"Host": "127.0.0.1.example.com"},
+    ],
+    ids=str,
+)
+def test_without_a_key_a_foreign_web_page_is_refused(headers):
+    assert status("/score", headers=headers) == status("/models", headers=headers) == 403
+    assert status("/score", headers=headers | {"Authorization": "Bearer k"}, api_key="k") == 200
+    assert status("/score", headers=headers, trusted_network=True) == (
+        200 if "Host" in headers else 403
+    )
+
+
+@pytest.mark.parametrize("host", ["localhost", "LOCALHOST:80", "127.0.0.1:3000", "[::1]:3000"])
+def test_the_console_is_served_under_any_local_name(host):
+    assert status("/score", headers={"Host": host, "Origin": f"http://{host}"}) == 200
 
 
 def test_with_a_key_every_client_needs_it():

@@ -7,10 +7,11 @@ import pytest
 
 from loadtests.load import unseen
 from loadtests.rig import RedisServer, metric
-from service.cache import LocalCache, RedisCache
-from service.launch import served
+from models.errors import GyroscanError
+from service.cache import LocalCache, RedisCache, cache_for
+from service.launch import free_port, served
 from service.settings import Settings
-from tests.support import eventually, good, require, stained
+from tests.support import eventually, good, gyroscan, require, stained, verdict
 
 
 def test_the_local_cache_is_bounded():
@@ -41,6 +42,36 @@ def test_a_password_and_tls(tmp_path, tls):
         assert round_trip(redis.url.replace("pa55", "wrong")) is None
         if tls:
             assert round_trip(redis.url.partition("?")[0]) is None  # An unknown certificate.
+
+
+@pytest.mark.parametrize("query", ["ssl=true", "abortConnect=false", "db=first", "protocol=9"])
+def test_an_option_that_the_client_does_not_take_is_named(query):
+    with pytest.raises(GyroscanError, match=query.partition("=")[0]) as refusal:
+        cache_for(Settings(redis_url=f"redis://:pa55@127.0.0.1:1/0?{query}"))
+    assert "pa55" not in str(refusal.value)
+
+
+def test_such_an_option_stops_the_service_from_starting(shared_home):
+    env = {"GYROSCAN_REDIS_URL": "redis://127.0.0.1:1?ssl=true"}
+    done = gyroscan("serve", "--port", free_port(), home=shared_home, env=env, check=False)
+    assert done.returncode == 1 and "rediss://" in done.stderr
+
+
+def test_a_user_that_may_only_get_and_set_our_keys_is_enough(redis):
+    redis.client.execute_command(
+        "ACL", "SETUSER", "line", "on", ">pw", "~gyroscan:*", "+get", "+set"
+    )
+    url = redis.url.replace("//", "//line:pw@") + "?decode_responses=true"
+
+    async def run():
+        cache = RedisCache(Settings(redis_url=url, redis_timeout_ms=10_000))
+        await asyncio.wait([watch := asyncio.create_task(cache.watch())], timeout=0.5)
+        await cache.put("gyroscan:key", b"\xff")
+        firsts = [await cache.first("gyroscan:part", value, 60) for value in (b"a", b"b")]
+        watch.cancel()
+        return await cache.get("gyroscan:key"), firsts
+
+    assert asyncio.run(run()) == (b"\xff", [b"a", b"a"])
 
 
 @pytest.mark.parametrize("query", ["", "?socket_timeout=5"])
@@ -93,6 +124,7 @@ def test_no_fault_of_redis_costs_a_request_or_changes_a_result(shared_home, redi
         assert send(stained(0)) == (False, expected)
 
         frames = unseen([stained(0)])
+        assert verdict(server, good(1), "first") == "pass"
         for fault, repair, up in [
             (
                 lambda: redis.client.config_set("maxmemory", 1),
@@ -110,9 +142,11 @@ def test_no_fault_of_redis_costs_a_request_or_changes_a_result(shared_home, redi
             assert [send(next(frames)) for _ in range(5)] == [(False, expected)] * 5
             eventually(lambda up=up: metric(server, "gyroscan_cache_up") == up)
             assert server.client.get("/readyz").is_success
+            assert verdict(server, good(1), "second") == "uninspectable"
             repair()
             eventually(lambda: metric(server, "gyroscan_cache_up") == 1)
             stored(image := next(frames))
+            assert verdict(server, good(1), "third") == "uninspectable"
             assert send(image) == (True, expected)
         for kind in ("corrupt", "refused", "unreachable"):
             assert metric(server, "gyroscan_cache_faults_total", fault=kind) > 0

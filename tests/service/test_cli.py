@@ -88,8 +88,15 @@ def test_export_and_import(run, tmp_path, monkeypatch, labelled):
     assert run("score", "flange", labelled / "test", "--json") == before
 
 
+def test_a_path_that_ends_in_a_slash_is_a_folder(run, store, tmp_path):
+    assert run("models", "export", "flange", f"{tmp_path}/new/exports/")[1] is None
+    (file,) = (tmp_path / "new" / "exports").iterdir()
+    assert file.name == f"flange-{store.find('flange').version}.zip"
+
+
 def test_mistakes_get_a_message(run, store, labelled, tiny_model, monkeypatch):
     damaged = store.add("flange", tiny_model)
+    store.activate(store.find("flange"))
     (damaged.folder / checkpoint.WEIGHTS).unlink()
     folder = labelled / "test" / "good"
     with socket.create_server(("127.0.0.1", 0)) as taken:
@@ -102,6 +109,7 @@ def test_mistakes_get_a_message(run, store, labelled, tiny_model, monkeypatch):
             (("score", "cap", folder), "no model named cap. Models: flange"),
             (("evaluate", "flange", folder), "no test folder"),
             (("rules", "flange", "--threshold", "nan"), "finite"),
+            (("rules", "flange", "--least-area", 384**2 + 1), "at most 22,118 pixels"),
             (("models", "activate", "flange"), "say which version"),
             (("models", "activate", damaged), f"{damaged} is damaged"),
             (("models", "import", folder / "0.jpg"), "not a whole export"),
@@ -142,6 +150,7 @@ def test_installed_it_works_in_a_folder_with_its_own_packages(
         package = f"git+{source.as_uri()}"
     subprocess.run([*pip, "install", "--no-deps", "--target", target, package], check=True)
 
+    (target / "pyproject.toml").write_text('[tool.poetry]\nname = "left-by-another-package"')
     (folder / "models").mkdir(parents=True)
     for name in ("service.py", "models/__init__.py"):
         (folder / name).write_text("raise SystemExit('the wrong package was imported')")

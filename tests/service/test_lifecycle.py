@@ -7,8 +7,10 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import takewhile
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import numpy as np
@@ -19,7 +21,7 @@ from models import checkpoint
 from models.rules import Rules
 from service.launch import served
 from service.store import Store
-from tests.support import ROOT, decode, encode, eventually, good, require, stained
+from tests.support import ROOT, decode, encode, eventually, good, require, stained, verdict
 
 
 @contextmanager
@@ -76,9 +78,8 @@ def test_versions_change_under_load_and_a_damaged_one_is_refused(home, store, ti
 
 def test_two_workers_share_metrics_and_a_killed_one_comes_back(home, store, tiny_model, tmp_path):
     store.add("other", with_threshold(tiny_model, 1e6))
-    with served(
-        [], tmp_path / "log", {"BENTOML_HOME": str(home), "GYROSCAN_WORKERS": "2"}
-    ) as server:
+    env = {"BENTOML_HOME": str(home), "GYROSCAN_WORKERS": "2", "BENTOML_CONTAINERIZED": "true"}
+    with served([], tmp_path / "log", env) as server:
         eventually(lambda: server.log.read_text().count("Serving other") == 2)
         assert "?model=" in server.client.post("/score", content=good(0)).json()["error"]["message"]
         frames = iter([frame for frame, _ in zip(unseen([stained(0)]), range(200), strict=False)])
@@ -95,6 +96,18 @@ def test_two_workers_share_metrics_and_a_killed_one_comes_back(home, store, tiny
         assert reply.json()["verdict"] == "reject"
         assert metric(server, "gyroscan_verdicts_total") == 201
         assert metric(server, "gyroscan_ready") == 1
+
+        # Without Redis too, the workers know each other's frames.
+        frozen = [
+            httpx.post(
+                f"{server.url}/score?model=flange",
+                content=good(7),
+                headers={"X-Part-Id": str(part)},
+                trust_env=False,
+            ).json()["verdict"]
+            for part in range(30)
+        ]
+        assert frozen == ["pass"] + ["uninspectable"] * 29
 
 
 def test_replicas_share_a_cache_and_one_stops_without_loss(shared_home, redis, tmp_path):
@@ -114,6 +127,10 @@ def test_replicas_share_a_cache_and_one_stops_without_loss(shared_home, redis, t
             assert not writer.client.post("/score", content=good(seed)).json()["cached"]
             eventually(lambda seed=seed: redis.client.dbsize() == seed + 1)
             assert reader.client.post("/score", content=good(seed)).json()["cached"]
+        assert verdict(one, good(2), "a") == verdict(two, good(2), "a") == "pass"
+        assert verdict(one, good(3), "b") == "pass"
+        assert verdict(two, good(3), "c") == verdict(one, good(3), "c") == "uninspectable"
+        assert verdict(two, good(3), "b") == "pass"
         with under_load(port, {"Authorization": "Bearer key"}) as replies:
             eventually(lambda: metric(one, "gyroscan_verdicts_total") > 30)
             one.process.terminate()
@@ -121,6 +138,48 @@ def test_replicas_share_a_cache_and_one_stops_without_loss(shared_home, redis, t
             done = metric(two, "gyroscan_verdicts_total")
             eventually(lambda: metric(two, "gyroscan_verdicts_total") > done + 30)
         assert {reply.status for reply in replies} == {200}
+
+
+def test_haproxy_sends_a_large_frame_again(server, tmp_path):
+    """One replica is healthy by its probe, and hangs up on every frame."""
+    require("haproxy")
+    dropped = []
+
+    class Failing(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+
+        def do_POST(self):
+            dropped.append(len(self.rfile.read(int(self.headers["Content-Length"]))))
+
+    frame = encode(decode(stained(0)).repeat(10, 0).repeat(10, 1), "BMP")
+    template = tmp_path / "template.cfg"  # This service has no key, so it takes no forwarded frame.
+    config = (ROOT / "deploy" / "haproxy.cfg").read_text()
+    template.write_text(config.replace("option forwardfor", ""))
+    with ThreadingHTTPServer(("127.0.0.1", 0), Failing) as failing, ThreadPoolExecutor() as pool:
+        pool.submit(failing.serve_forever)
+        try:
+            replicas = [SimpleNamespace(port=failing.server_port), server]
+            with haproxy(template, replicas, tmp_path) as port:
+                replies = back_to_back(Client(port), iter([frame] * 3), 1, 300)
+        finally:
+            failing.shutdown()
+    assert [reply.status for reply in replies] == [200] * 3
+    assert dropped and set(dropped) == {len(frame)} and len(frame) > 40 * 2**20
+
+
+def test_old_connections_end_after_a_reply_and_lose_no_request(shared_home, tmp_path):
+    env = {"BENTOML_HOME": str(shared_home), "GYROSCAN_CONNECTION_SECONDS": "1"}
+    with served([], tmp_path / "log", env) as server:
+
+        def ends():
+            reply = server.client.post("/score", content=good(0)).raise_for_status()
+            return reply.headers.get("connection") == "close"
+
+        for _ in range(2):
+            eventually(ends)
+            eventually(lambda: not ends())
 
 
 def slow_to_decode():
@@ -141,7 +200,8 @@ def test_work_for_a_client_that_left_is_dropped(server):
     batches = metric(server, "gyroscan_batch_size_count")
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
         connection.sendall(
-            b"POST /score HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % len(large) + large
+            b"POST /score HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s"
+            % (len(large), large)
         )
     eventually(lambda: metric(server, "gyroscan_requests_total", status="499"))
     assert metric(server, "gyroscan_batch_size_count") == batches

@@ -27,7 +27,9 @@ def test_replies_to_real_images_match_the_document(server, route):
     }
     assert operation["security"]
     schema = operation["responses"]["200"]["content"]["application/json"]["schema"]
-    reply = server.client.post(f"{route}?format=json", content=stained(0)).json()
+    reply = server.client.post(
+        route.replace("/mask", "/mask?format=json"), content=stained(0)
+    ).json()
     jsonschema.validate(reply, schema | {"components": document["components"]})
     assert set(document["components"]["schemas"][schema["$ref"].split("/")[-1]]["required"]) == set(
         reply

@@ -4,7 +4,7 @@ import json
 
 import nrrd
 import numpy as np
-import shapely
+import shapely.affinity
 from PIL import Image
 
 from loadtests.drawn_slides import write_slide
@@ -37,6 +37,36 @@ def test_the_paper_preset_needs_no_trunk_and_draws_its_figures(
     assert all(np.asarray(Image.open(tmp_path / f"{n}.png")).std() > 5 for n in "abc")
     assert run("rules", "pixels", "--localisation", "gradient")[1] is None
     assert "--preset paper" in run("rules", "flange", "--localisation", "gradient")[1]
+
+
+def test_an_unfinished_paper_fit_is_discarded_only_on_request(run, store, good_files, monkeypatch):
+    monkeypatch.setattr("models.presets.PAPER", NARROW_PAPER)
+    saved = store.run_folder("pixels") / "SP-VAE.safetensors"
+    saved.parent.mkdir(parents=True)
+    saved.write_bytes(b"hours of work")
+    fit = "fit", good_files[0].parent, "--name", "pixels", "--preset", "paper", "--epochs", 1
+    assert "--resume, or --restart" in run(*fit)[1]
+    assert "a fraction" in run(*fit, "--restart", "--false-reject-rate", 5)[1]
+    assert saved.read_bytes() == b"hours of work"
+    assert run(*fit, "--restart")[1] is None and not saved.parent.exists()
+
+
+def test_slices_are_stacked_by_their_numbers(run, tmp_path):
+    (folder := tmp_path / "slices").mkdir()
+    for number in (1, 2, 10):  # The glass grows with the number.
+        pixels = two_tissues(0)[0]
+        pixels[:, 480 - 10 * number :] = 240
+        Image.fromarray(pixels).save(folder / f"slice{number}.png")
+
+    def tissue_left(*paths):
+        out = tmp_path / "new" / "all.nrrd"
+        assert run("segment", *paths, "--clusters", 2, "--paper", "--out", out)[1] is None
+        return (nrrd.read(str(out))[0] > 0).sum((0, 1)).tolist()
+
+    first, second, tenth = tissue_left(folder)
+    assert first > second > tenth
+    assert tissue_left(*sorted(folder.iterdir())) == [first, second, tenth]
+    assert tissue_left(*(folder / f"slice{n}.png" for n in (10, 2, 1))) == [tenth, second, first]
 
 
 def test_a_stored_segmenter_gives_a_volume_and_is_served(run, home, store, paper_model, tmp_path):
@@ -77,7 +107,7 @@ def test_a_stored_segmenter_gives_a_volume_and_is_served(run, home, store, paper
         assert [m["clusters"] for m in server.client.get("/models").json()["models"]] == [2, None]
 
 
-def test_a_slide_is_fitted_and_scored_into_regions(run, tiny_trunk, tmp_path):
+def test_a_slide_is_fitted_and_scored_into_regions(run, tiny_trunk, tmp_path, monkeypatch):
     kinds = np.stack([tissue(seed, (256, 256), 2) for seed in range(26)])
     kinds[25, 60:140, 100:180] = (20, 90, 40)
     normal, sick, out = tmp_path / "normal.svs", tmp_path / "sick.svs", tmp_path / "out"
@@ -114,6 +144,16 @@ def test_a_slide_is_fitted_and_scored_into_regions(run, tiny_trunk, tmp_path):
     assert feature["properties"]["classification"]["name"] == "Anomaly"
     heat = np.asarray(Image.open(out / "sick-heat.png"))
     assert (heat[:280] == 255).all() and (heat[290:318] != 255).any(2).all()
+
+    # No format that states its scanned area is simple enough to write here.
+    bounds = {"openslide.mpp-x": "0.5", "openslide.bounds-x": "700", "openslide.bounds-y": "2000"}
+    with monkeypatch.context() as patch:
+        patch.setattr("openslide.OpenSlide.properties", bounds)
+        run("slide", "score", "gut", sick, "--out", out)
+    (moved,) = json.loads((out / "sick.geojson").read_text())["features"]
+    assert shapely.geometry.shape(moved["geometry"]) == shapely.affinity.translate(
+        region, -700, -2000
+    )
     assert "give it as --mpp" in run("slide", "score", "flange", sick, "--out", out)[1]
     assert "cannot be opened" in run("slide", "tiles", tiny_trunk, "--out", out)[1]
 

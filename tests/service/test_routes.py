@@ -2,6 +2,7 @@
 
 import json
 import socket
+import subprocess
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ import pytest
 from loadtests.load import Client, back_to_back, unseen
 from loadtests.rig import metric, workers
 from models.synthetic import flange
-from tests.support import DATA, decode, encode, eventually, good, needs_data, stained
+from tests.support import DATA, decode, encode, eventually, good, needs_data, require, stained
 
 ROUTES = ["/score", "/mask", "/embed"]
 
@@ -107,6 +108,27 @@ def test_an_uninspectable_frame_has_a_reason_and_no_mask(server):
         ),
         ("/score?model=cap", {"content": good(0)}, (404, "unknown_model"), "flange"),
         ("/mask?format=gif", {"content": good(0)}, (400, "invalid_request"), "format"),
+        ("/score?threshold=1000", {"content": good(0)}, (400, "invalid_request"), "'threshold'"),
+        ("/embed?format=json", {"content": good(0)}, (400, "invalid_request"), "takes of, model"),
+        ("/mask?model=a&model=flange", {"content": good(0)}, (400, "invalid_request"), "repeated"),
+        (
+            "/score",
+            {"files": {"image": good(0)}, "data": {"threshold": "1000"}},
+            (400, "invalid_request"),
+            "'threshold' would be ignored",
+        ),
+        (
+            "/score",
+            {"files": {"image": good(0), "underside": stained(0)}},
+            (400, "invalid_request"),
+            "'underside' would be ignored",
+        ),
+        (
+            "/score",
+            {"content": good(0), "headers": {"X-Part-Id": "7" * 201}},
+            (400, "invalid_request"),
+            "200 characters",
+        ),
         ("/nowhere", {}, (404, "not_found"), "/docs"),
         ("/models", {}, (405, "method_not_allowed"), "/docs"),
     ],
@@ -120,7 +142,9 @@ def test_bad_input_gets_a_4xx_that_names_the_cause(server, path, options, expect
 
 def test_an_oversized_body_is_refused_before_it_is_sent(server):
     with socket.create_connection(("127.0.0.1", server.port), 30) as connection:
-        connection.sendall(b"POST /score HTTP/1.1\r\nHost: x\r\nContent-Length: 999999999\r\n\r\n")
+        connection.sendall(
+            b"POST /score HTTP/1.1\r\nHost: localhost\r\nContent-Length: 999999999\r\n\r\n"
+        )
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 
@@ -173,6 +197,48 @@ def test_each_inspection_is_one_log_line(server):
     assert (entry["part_id"], entry["verdict"]) == (part, "reject")
     assert entry["version"] == reply["model"]["version"] and len(line) < 400
     assert "Traceback" not in server.log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("part", "encoding"), [("Gehäuse 7", "utf-8"), ("Gehäuse 8", "latin-1"), ("部" * 200, "utf-8")]
+)
+def test_a_part_id_comes_back_and_is_logged_whatever_the_outcome(server, part, encoding):
+    headers, image = {"x-part-id": part.encode(encoding)}, good(100 + sum(map(ord, part)))
+    replies = [
+        server.client.post(path, content=content, headers=headers)
+        for path, content in [
+            *((path, image) for path in ("/score", "/mask?format=json", "/embed")),
+            ("/score", image[:4000]),
+            ("/score?model=cap", image),
+            ("/score?threshold=1", image),
+        ]
+    ]
+    assert [reply.json()["part_id"] for reply in replies[:3]] == [part] * 3
+    assert all((b"x-part-id", headers["x-part-id"]) in reply.headers.raw for reply in replies)
+
+    def outcomes():
+        lines = [json.loads(x) for x in server.log.read_text().splitlines() if '"part_id"' in x]
+        return Counter(x["verdict"] or x["code"] for x in lines if x["part_id"] == part)
+
+    expected = {"unreadable_image": 1, "unknown_model": 1, "invalid_request": 1}
+    expected[replies[0].json()["verdict"]] = 3
+    eventually(lambda: outcomes() == expected)
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+@pytest.mark.parametrize("protocol", ["h2c", "websocket"])
+def test_an_offer_to_upgrade_is_ignored(server, protocol, chunked):
+    connection = HTTPConnection("127.0.0.1", server.port, timeout=60)
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": protocol, "HTTP2-Settings": "AA"}
+    for headers in ({}, offer, offer, {}):
+        body = iter([stained(0)[:99], stained(0)[99:]]) if chunked else stained(0)
+        connection.request("POST", "/score", body, headers)
+        assert json.load(connection.getresponse())["verdict"] == "reject"
+
+
+def test_curl_may_ask_for_http_2(server):
+    command = [require("curl"), "--silent", "--http2", "--data-binary", "@-", f"{server.url}/score"]
+    assert json.loads(subprocess.check_output(command, input=stained(0)))["verdict"] == "reject"
 
 
 def test_models_and_the_docs_page_need_nothing_from_outside(server):

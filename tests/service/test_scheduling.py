@@ -3,6 +3,7 @@
 import asyncio
 import threading
 import time
+import weakref
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
@@ -39,7 +40,7 @@ class Held:
 @asynccontextmanager
 async def working(store, reference="flange"):
     worker = Worker(
-        Settings(), Stations(store, [reference], "cpu", None, torch.get_num_threads()), threads=2
+        Settings(), Stations(store, [reference], "cpu", None, torch.get_num_threads()), cores=2
     )
     await worker.start()
     station = worker.stations.choose(None, Inspecting)
@@ -123,6 +124,32 @@ async def test_one_failing_tile_fails_alone_and_the_worker_recovers(store, _):
         with pytest.raises(Unavailable):
             worker.stations.require_ready()
         await until(lambda: station.batcher.device.ready)
+
+
+@in_loop
+async def test_numbers_that_are_not_finite_take_the_worker_out_of_service(store, _):
+    async with working(store) as (worker, station, held):
+        held.open.set()
+        station.inspector.runner.detector.heads.project.bias += torch.nan
+        with pytest.raises(Unavailable, match="not finite"):
+            await worker.pipeline.inspect(station, good(0), time.monotonic() + 600)
+        await until(lambda: len(held.batches) > 2)  # It has failed its own check too.
+        with pytest.raises(Unavailable):
+            worker.stations.require_ready()
+
+
+@in_loop
+async def test_a_new_version_is_checked_off_the_serving_thread_and_the_old_one_is_freed(store, _):
+    async with working(store) as (worker, station, held):
+        job = asyncio.create_task(station.batcher.submit(tiles(station, 1)[0]))
+        await until(lambda: held.batches)  # The serving thread is busy from here on.
+        store.activate(newer := store.add("flange", store.find("flange").load()))
+        await until(lambda: worker.stations.current["flange"].version == newer)
+        held.open.set()
+        await job
+        second = weakref.ref(worker.stations.current["flange"].inspector.runner.detector.trunk)
+        store.activate(station.version)
+        await until(lambda: second() is None)
 
 
 @in_loop

@@ -3,9 +3,14 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 import cv2
@@ -21,7 +26,7 @@ from models.rules import Rules
 from models.synthetic import flange
 from service.launch import free_port, served
 from service.store import Store
-from tests.support import ROOT, encode, eventually, fit_tiny, good, require, stained
+from tests.support import ROOT, encode, eventually, fit_tiny, good, require, stained, verdict
 
 MARKUP = "<img src=x onerror=alert(1)> it's.jpg"
 
@@ -153,9 +158,9 @@ def test_teaching_makes_a_version_that_waits_and_can_be_rolled_back(run, store, 
         "teach", "flange", "--good", *folder.iterdir(), "--bad", tmp_path / "bad.png"
     )
     assert error is None and "0.jpg: now pass" in output and "bad.png: now reject at" in output
-    for version, verdict in ((first, "reject"), ("flange:latest", "pass"), (first, "reject")):
+    for version, expected in ((first, "reject"), ("flange:latest", "pass"), (first, "reject")):
         run("models", "activate", version)
-        assert run("score", "flange", folder / "0.jpg")[0].startswith(verdict)
+        assert run("score", "flange", folder / "0.jpg")[0].startswith(expected)
     assert "put --good or --bad" in run("teach", "flange", folder)[1]
 
 
@@ -200,3 +205,40 @@ def test_the_examples_for_a_line_run(keyed, tmp_path):
     assert output(python, stained(0)) == output(python, b"text") == "divert\n"
     assert output(python, good(0), url=f"http://127.0.0.1:{free_port()}") == "divert\n"
     assert output(python, good(0), key="wrong") == ""
+
+    # A pass that comes a byte at a time: no single wait is long, and the whole reply is late.
+    late = b'HTTP/1.1 200 OK\r\nContent-Length: 19\r\n\r\n{"verdict": "pass"}'
+    with socket.create_server(("127.0.0.1", 0)) as slow, ThreadPoolExecutor() as pool:
+
+        def drip():
+            with slow.accept()[0] as connection, suppress(OSError):
+                for byte in late:
+                    connection.sendall(bytes([byte]))
+                    time.sleep(0.1)
+
+        slow.settimeout(60)
+        pool.submit(drip)
+        assert (
+            output(python, good(0), url=f"http://127.0.0.1:{slow.getsockname()[1]}") == "divert\n"
+        )
+
+
+def test_a_frozen_camera_passes_one_part_only(keyed):
+    repeats = partial(metric, keyed, "gyroscan_repeated_frames_total")
+    before, image = repeats(), good(50)
+    stamped = image[:2] + b"\xff\xfe\0\x0a09:15:01" + image[2:]  # The camera's clock still runs.
+    assert [verdict(keyed, image, "a"), verdict(keyed, image, "a")] == ["pass"] * 2
+    assert [verdict(keyed, image, "b"), verdict(keyed, stamped, "c")] == ["uninspectable"] * 2
+    assert [verdict(keyed, image, "a"), verdict(keyed, good(51), "b")] == ["pass"] * 2
+    mask = keyed.client.post("/mask", content=image, headers={"X-Part-Id": "d"})
+    assert mask.status_code == 422 and "frozen camera" in mask.text
+    assert [verdict(keyed, good(52)) for _ in range(4)] == ["pass"] * 4
+    eventually(lambda: repeats() == before + 2 + 3)
+
+
+def test_a_rule_allows_repeated_frames(run, home, tmp_path):
+    assert run("rules", "flange", "--allow-repeats")[1] is None
+    assert run("models", "activate", "flange:latest")[1] is None
+    with served([], tmp_path / "log", {"BENTOML_HOME": str(home)}) as server:
+        assert {verdict(server, good(0), part) for part in ("a", "b", None, None)} == {"pass"}
+        assert metric(server, "gyroscan_repeated_frames_total") == 0

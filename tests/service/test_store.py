@@ -2,8 +2,11 @@ import json
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
+from PIL import Image
 
 from models import checkpoint
 from models.errors import BadModel, GyroscanError, UnknownModel
@@ -11,7 +14,7 @@ from models.fusion import raw_scores
 from models.inspection import Inspector
 from models.model import Model
 from service.store import Store
-from tests.support import ROOT
+from tests.support import ROOT, encode
 
 FORMAT_1 = ROOT / "tests" / "data" / "format-1"
 
@@ -53,6 +56,55 @@ def test_importing_an_older_version_does_not_activate_it(store, tiny_model, tmp_
         other.import_(tmp_path / "old.zip", lambda version: None)
 
 
+def relabelled(store, label, tmp_path):
+    version, file = store.find("flange"), tmp_path / f"{label}.zip"
+    with zipfile.ZipFile(file, "w") as archive:
+        for part in version.folder.iterdir():
+            archive.writestr(
+                part.name, part.read_bytes().replace(version.version.encode(), label.encode())
+            )
+    return file
+
+
+@pytest.mark.parametrize("label", ["v2", "1.2.0", "29990101-000000-000abcd"])
+def test_an_imported_label_does_not_stay_the_latest(store, tiny_model, tmp_path, label):
+    first = store.find("flange")
+    imported = store.import_(relabelled(store, label, tmp_path), lambda version: version.load())
+    assert store.find(f"flange:{label}") == store.find("flange:latest") == imported
+    newer = store.add("flange", tiny_model)
+    assert store.versions("flange") == [first, imported, newer]
+    assert (store.find("flange"), store.find("flange:latest")) == (first, newer)
+
+
+@pytest.mark.parametrize("label", ["latest", "active"])
+def test_a_label_with_a_meaning_is_refused(store, tmp_path, label):
+    with pytest.raises(GyroscanError, match="cannot label a version"):
+        store.import_(relabelled(store, label, tmp_path), lambda version: None)
+    assert len(store.versions("flange")) == 1
+
+
+def test_the_store_may_be_a_volume_of_its_own(tiny_model, tmp_path):
+    if not (memory := Path("/dev/shm")).is_dir() or memory.stat().st_dev == tmp_path.stat().st_dev:
+        pytest.skip("there is no second file system")
+    with TemporaryDirectory(dir=memory) as volume:
+        (tmp_path / "models").symlink_to(volume)
+        store = Store(tmp_path / "models")
+        store.add("flange", tiny_model)
+        store.activate(imported := store.import_(relabelled(store, "v2", tmp_path), lambda _: None))
+        assert store.find("flange") == imported and [*store.root.iterdir()] == [
+            store.root / "flange"
+        ]
+
+
+def test_changes_add_to_a_version_that_waits_but_not_to_one_that_was_rolled_back(store, tiny_model):
+    first, second = store.find("flange"), store.add("flange", tiny_model)
+    assert (store.to_change("flange"), store.to_change(str(first))) == (second, first)
+    store.activate(second)
+    store.activate(first)
+    assert store.to_change("flange") == first
+    assert store.add("flange", tiny_model) == store.to_change("flange")
+
+
 def test_a_broken_export_leaves_the_store_alone(store, tmp_path):
     with zipfile.ZipFile(tmp_path / "bad.zip", "w") as archive:
         archive.writestr("model.json", "{}")
@@ -75,8 +127,8 @@ def test_damage_is_refused_by_name(store, name):
 
 def test_a_newer_format_is_refused_by_name(store):
     version = store.find("flange")
-    (version.folder / checkpoint.MANIFEST).write_text(json.dumps({"format": 2}))
-    with pytest.raises(BadModel, match=f"{version} has format 2.*upgrade"):
+    (version.folder / checkpoint.MANIFEST).write_text(json.dumps({"format": 3}))
+    with pytest.raises(BadModel, match=f"{version} has format 3.*upgrade"):
         version.load()
 
 
@@ -93,6 +145,14 @@ def test_a_model_of_format_1_opens_and_scores_the_same():
         assert raw_scores(result.reading.arrays) == pytest.approx(wanted["heads"], rel=1e-2)
         embedding = result.reading.arrays["sp_vae_embedding"].tolist()
         assert embedding == pytest.approx(wanted["embedding"], abs=1e-3)
+
+
+def test_a_model_of_format_1_gains_the_newer_limits_and_can_be_stored_again(store):
+    model = Model.load(FORMAT_1, "format 1")
+    picture = Image.open(FORMAT_1 / "good.png")
+    quarter = encode(picture.reduce(4))
+    assert "too small" in Inspector(model, "cpu").inspect(quarter).reason
+    assert store.add("again", model).load().spec == model.spec
 
 
 # Dies, or finds the disk full, at each call in turn that changes a file.
