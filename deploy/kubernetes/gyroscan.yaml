@@ -41,6 +41,8 @@ spec:
                 secretKeyRef: {name: gyroscan, key: api-key}
             - {name: GYROSCAN_REDIS_URL, value: "redis://gyroscan-redis:6379/0"}
             - {name: GYROSCAN_DEVICE, value: cuda}
+            # A Service balances connections, not requests. So new replicas get none until some end.
+            - {name: GYROSCAN_CONNECTION_SECONDS, value: "30"}
           resources:
             requests: {cpu: "4", memory: 8Gi, nvidia.com/gpu: 1}
             limits: {memory: 8Gi, nvidia.com/gpu: 1}

@@ -2,7 +2,12 @@ groups:
   - name: gyroscan
     rules:
       - alert: GyroscanNotReady
-        expr: up{job="gyroscan"} == 0 or gyroscan_ready == 0 or absent(up{job="gyroscan"})
+        # A replica is a target that has lately had gyroscan's metrics, whatever its job is called.
+        expr: >
+          gyroscan_ready == 0
+          or (up == 0 and on (job, instance) present_over_time(gyroscan_ready[1d]))
+          or up{job="gyroscan"} == 0
+          or absent(gyroscan_ready)
         for: 1m
         labels: {severity: critical}
         annotations:
@@ -10,7 +15,7 @@ groups:
 
       - alert: GyroscanErrors
         expr: >
-          sum(rate(gyroscan_requests_total{route=~"/score|/mask|/embed", status!~"200|422"}[5m]))
+          sum(rate(gyroscan_requests_total{route=~"/score|/mask|/embed", status!="200"}[5m]))
           / sum(rate(gyroscan_requests_total{route=~"/score|/mask|/embed"}[5m])) > 0.01
         for: 2m
         labels: {severity: critical}
@@ -29,9 +34,9 @@ groups:
 
       - alert: GyroscanRejectRate
         expr: >
-          sum by (model) (rate(gyroscan_verdicts_total{verdict="reject"}[15m]))
-          / sum by (model) (rate(gyroscan_verdicts_total[15m])) > 0.1
-          and sum by (model) (increase(gyroscan_verdicts_total[15m])) >= 50
+          sum by (model) (rate(gyroscan_verdicts_total{route="/score", verdict="reject"}[15m]))
+          / sum by (model) (rate(gyroscan_verdicts_total{route="/score"}[15m])) > 0.1
+          and sum by (model) (increase(gyroscan_verdicts_total{route="/score"}[15m])) >= 50
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -39,12 +44,21 @@ groups:
 
       - alert: GyroscanUninspectable
         expr: >
-          sum by (model) (rate(gyroscan_verdicts_total{verdict="uninspectable"}[5m]))
-          / sum by (model) (rate(gyroscan_verdicts_total[5m])) > 0.05
+          sum by (model) (rate(gyroscan_verdicts_total{route="/score", verdict="uninspectable"}[5m]))
+          / sum by (model) (rate(gyroscan_verdicts_total{route="/score"}[5m])) > 0.05
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.model }} cannot judge over 5% of frames. Check the light and the camera."
+
+      - alert: GyroscanFrozenCamera
+        expr: >
+          sum by (model) (rate(gyroscan_repeated_frames_total[2m]))
+          / sum by (model) (rate(gyroscan_verdicts_total{route="/score"}[2m])) > 0.6
+          and sum by (model) (increase(gyroscan_repeated_frames_total[2m])) >= 3
+        labels: {severity: critical}
+        annotations:
+          summary: "Most frames for {{ $labels.model }} repeat earlier ones. The camera may be frozen."
 
       - alert: GyroscanRedisDown
         expr: gyroscan_cache_up == 0

@@ -4,8 +4,8 @@ tests:
   - name: a healthy line raises nothing
     interval: 1m
     input_series:
-      - {series: 'up{job="gyroscan"}', values: 1x30}
-      - {series: 'gyroscan_ready', values: 1x30}
+      - {series: 'up{job="pods", instance="a"}', values: 1x30}
+      - {series: 'gyroscan_ready{job="pods", instance="a"}', values: 1x30}
       - {series: 'gyroscan_cache_up', values: 1x30}
       - {series: 'gyroscan_model_refused{model="cap"}', values: 0x30}
       - {series: 'gyroscan_requests_total{route="/score", status="200"}', values: 0+1000x30}
@@ -14,28 +14,36 @@ tests:
       - {series: 'gyroscan_request_seconds_bucket{route="/score", le="0.25"}', values: 0+995x30}
       - {series: 'gyroscan_request_seconds_bucket{route="/score", le="+Inf"}', values: 0+1000x30}
       - {series: 'gyroscan_request_seconds_bucket{route="/score", le="1.0"}', values: 0+1000x30}
-      - {series: 'gyroscan_verdicts_total{model="cap", verdict="pass"}', values: 0+950x30}
-      - {series: 'gyroscan_verdicts_total{model="cap", verdict="reject"}', values: 0+40x30}
-      - {series: 'gyroscan_verdicts_total{model="cap", verdict="uninspectable"}', values: 0+10x30}
-      - {series: 'gyroscan_verdicts_total{model="rare", verdict="reject"}', values: 0+1x30}
+      - {series: 'gyroscan_verdicts_total{model="cap", route="/score", verdict="pass"}', values: 0+950x30}
+      - {series: 'gyroscan_verdicts_total{model="cap", route="/score", verdict="reject"}', values: 0+40x30}
+      - {series: 'gyroscan_verdicts_total{model="cap", route="/score", verdict="uninspectable"}', values: 0+10x30}
+      - {series: 'gyroscan_verdicts_total{model="rare", route="/score", verdict="reject"}', values: 0+1x30}
+      # The line fetches two pictures of each reject, and repeats some requests.
+      - {series: 'gyroscan_verdicts_total{model="cap", route="/mask", verdict="reject"}', values: 0+80x30}
+      - {series: 'gyroscan_repeated_frames_total{model="cap"}', values: 0+20x30}
+      - {series: 'up{job="database"}', values: 0x30}
     alert_rule_test:
       - {eval_time: 25m, alertname: GyroscanNotReady}
       - {eval_time: 25m, alertname: GyroscanErrors}
       - {eval_time: 25m, alertname: GyroscanSlow}
       - {eval_time: 25m, alertname: GyroscanRejectRate}
       - {eval_time: 25m, alertname: GyroscanUninspectable}
+      - {eval_time: 25m, alertname: GyroscanFrozenCamera}
       - {eval_time: 25m, alertname: GyroscanRedisDown}
       - {eval_time: 25m, alertname: GyroscanModelRefused}
 
   - name: a replica that is down
     interval: 1m
     input_series:
-      - {series: 'up{job="gyroscan"}', values: 1x10 0x20}
+      - {series: 'up{job="pods", instance="a"}', values: 1x30}
+      - {series: 'gyroscan_ready{job="pods", instance="a"}', values: 1x30}
+      - {series: 'up{job="pods", instance="b"}', values: 1x10 0x20}
+      - {series: 'gyroscan_ready{job="pods", instance="b"}', values: 1x10 stale}
     alert_rule_test:
       - eval_time: 25m
         alertname: GyroscanNotReady
         exp_alerts:
-          - exp_labels: {severity: critical, job: gyroscan}
+          - exp_labels: {severity: critical, job: pods, instance: b}
             exp_annotations:
               summary: A replica is down, or its model is failing.
 
@@ -59,7 +67,7 @@ tests:
       - eval_time: 25m
         alertname: GyroscanNotReady
         exp_alerts:
-          - exp_labels: {severity: critical, job: gyroscan}
+          - exp_labels: {severity: critical}
             exp_annotations:
               summary: A replica is down, or its model is failing.
 
@@ -75,6 +83,32 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: Over 1% of frames get no verdict. gyroscan_errors_total has the causes.
+
+  - name: every frame is refused as unsupported
+    interval: 1m
+    input_series:
+      - {series: 'gyroscan_requests_total{route="/score", status="422"}', values: 0+100x30}
+    alert_rule_test:
+      - eval_time: 25m
+        alertname: GyroscanErrors
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: Over 1% of frames get no verdict. gyroscan_errors_total has the causes.
+
+  - name: a frozen camera
+    interval: 1m
+    input_series:
+      - {series: 'gyroscan_verdicts_total{model="cap", route="/score", verdict="pass"}', values: 0+10x30}
+      - {series: 'gyroscan_repeated_frames_total{model="cap"}', values: 0x22 10+10x7}
+    alert_rule_test:
+      - {eval_time: 22m, alertname: GyroscanFrozenCamera}
+      - eval_time: 25m
+        alertname: GyroscanFrozenCamera
+        exp_alerts:
+          - exp_labels: {severity: critical, model: cap}
+            exp_annotations:
+              summary: Most frames for cap repeat earlier ones. The camera may be frozen.
 
   - name: slow replies
     interval: 1m
@@ -93,9 +127,9 @@ tests:
   - name: many rejects and blind frames
     interval: 1m
     input_series:
-      - {series: 'gyroscan_verdicts_total{model="cap", verdict="pass"}', values: 0+70x30}
-      - {series: 'gyroscan_verdicts_total{model="cap", verdict="reject"}', values: 0+20x30}
-      - {series: 'gyroscan_verdicts_total{model="cap", verdict="uninspectable"}', values: 0+10x30}
+      - {series: 'gyroscan_verdicts_total{model="cap", route="/score", verdict="pass"}', values: 0+70x30}
+      - {series: 'gyroscan_verdicts_total{model="cap", route="/score", verdict="reject"}', values: 0+20x30}
+      - {series: 'gyroscan_verdicts_total{model="cap", route="/score", verdict="uninspectable"}', values: 0+10x30}
     alert_rule_test:
       - eval_time: 25m
         alertname: GyroscanRejectRate
