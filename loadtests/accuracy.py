@@ -1,7 +1,8 @@
 """Accuracy of the presets and of anomalib's models: python -m loadtests.accuracy DATA_DIR [RUN...]
 
 A run is a peer's name, or a preset with changes such as balanced/images=8, balanced/curvature=0
-or balanced/smallest_defect=10. A peer that is already in results/accuracy.json is not run again.
+or balanced/smallest_defect=10. With defects=20, that many defects move from the test set into the
+training folder. A peer that is already in results/accuracy.json is not run again.
 """
 
 import argparse
@@ -32,7 +33,8 @@ from models.trunks import Trunk
 COMPARED = ["pcb_tiles", "road_cracks", "magnetic_tile", "mvtec_bottle", "juice_bottle"]
 SETS = [*COMPARED, "pcb_boards"]
 PEERS = ["PatchCore", "PaDiM", "AnomalyDINO"]
-VARIANTS = ["images=8", "images=32", "curvature=0", "curvature=1"]
+CLEAN, MIXED = "images=80", "images=80/defects=20"
+VARIANTS = ["images=8", "images=32", CLEAN, MIXED, "curvature=0", "curvature=1"]
 RUNS = [*PEERS, *PRESETS, *(f"balanced/{variant}" for variant in VARIANTS)]
 
 
@@ -80,7 +82,11 @@ def ours(run: str, root: Path, items: list[Labelled]) -> dict[str, Any]:
     if "images" in options:
         order = np.random.default_rng(0).permutation(len(files))
         files = [files[index] for index in order[: int(options["images"])]]
-    fitted = fit(files, preset, Rules())
+    defects = [item.file for item in items if item.defective]
+    order = np.random.default_rng(0).permutation(len(defects))
+    mixed_in = [defects[index] for index in order[: int(options.get("defects", 0))]]
+    items = [item for item in items if item.file not in mixed_in]
+    fitted = fit([*files, *mixed_in], preset, Rules())
     inspector = Inspector(fitted.model)
     results = [or_raise(result) for result in inspector.inspect_files([i.file for i in items])]
     bad = np.array([item.defective for item in items])
@@ -100,6 +106,7 @@ def ours(run: str, root: Path, items: list[Labelled]) -> dict[str, Any]:
         "uninspectable_good": int(blind[~bad].sum()),
         "uninspectable_bad": int(blind[bad].sum()),
         "left_out": len(fitted.suspects),
+        "defects_left_out": len(set(fitted.suspects) & set(mixed_in)),
     }
 
 

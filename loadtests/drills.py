@@ -26,6 +26,7 @@ from loadtests.load import Client, Reply, at_rate, back_to_back, summary, unseen
 from loadtests.records import HERE, WORK, record
 from loadtests.rig import RedisServer, haproxy, memory_mib, metric, workers
 from loadtests.speed import HOME, Bench, photograph
+from models.datasets import image_files
 from service.launch import Served
 
 RATE = 15  # Frames a second: a busy line, well within two cores.
@@ -33,6 +34,11 @@ RATE = 15  # Frames a second: a busy line, well within two cores.
 
 def statuses(replies: Sequence[Reply]) -> dict[str, int]:
     return dict(Counter(str(reply.status) for reply in replies))
+
+
+def outcome(reply: dict[str, Any]) -> str:
+    """The verdict, or the error's code."""
+    return str(reply.get("verdict") or reply["error"]["code"])
 
 
 def slowest_ms(replies: Sequence[Reply]) -> float:
@@ -60,6 +66,7 @@ def peak_memory(service: Served) -> Iterator[list[float]]:
 class Drills(Bench):
     def __init__(self, data: Path) -> None:
         super().__init__(data)
+        self.odd_files = [*image_files(data / "faults"), *image_files(data / "formats")]
         self.broken: list[str] = []
 
     def report(self, drill: str, held: bool, **seen: Any) -> None:
@@ -68,13 +75,15 @@ class Drills(Bench):
             self.broken.append(drill)
 
     def main_job(self) -> None:
-        """The whole test set to all three routes, from 16 clients at once."""
-        offline = self.verdicts_offline()
+        """The test set and every odd or broken file, to all three routes from 16 clients."""
+        files = [*self.files, *self.odd_files]
+        offline = self.outcomes_offline(files)
         with (
             RedisServer(WORK) as redis,
             self.serving("balanced", GYROSCAN_REDIS_URL=redis.url) as service,
         ):
-            jobs = [(route, file) for route in ("/score", "/mask", "/embed") for file in self.files]
+            before = workers(service)
+            jobs = [(route, file) for route in ("/score", "/mask", "/embed") for file in files]
             order = np.random.default_rng(0).permutation(len(jobs))
             jobs = [jobs[index] for index in order]
             with ThreadPoolExecutor(16) as pool:
@@ -84,28 +93,32 @@ class Drills(Bench):
                     )
                 )
             tiles, batches = (metric(service, f"gyroscan_batch_size_{x}") for x in ("sum", "count"))
+            lost = len(set(before) - set(workers(service)))
         differing = sum(
-            (reply.headers.get("x-verdict") or reply.json()["verdict"]) != offline[file]
+            (reply.headers.get("x-verdict") or outcome(reply.json())) != offline[file]
             for (route, file), reply in zip(jobs, replies, strict=True)
             if route != "/embed"
         )
-        failed = sum(not reply.is_success for reply in replies)
+        failed = any(reply.is_server_error for reply in replies)
         self.report(
             "main job",
-            not failed and not differing and batches < tiles == len(self.files),
-            requests=len(replies),
-            failed=failed,
-            verdicts_unlike_the_command=differing,
+            not failed and not differing and not lost and batches < tiles <= len(files),
+            files=len(files),
+            statuses=dict(Counter(str(reply.status_code) for reply in replies)),
+            outcomes_unlike_the_command=differing,
+            workers_lost=lost,
             passes=tiles,
             mean_batch=tiles / batches,
         )
 
-    def verdicts_offline(self) -> dict[Path, str]:
+    def outcomes_offline(self, files: Sequence[Path]) -> dict[Path, str]:
         if "balanced" not in self.store.names():
             self.fit("balanced")
-        line = [sys.executable, "-m", "service.cli", "score", "balanced", "--json", *self.files]
-        output = subprocess.check_output(line, env=os.environ | {"BENTOML_HOME": str(HOME)})
-        return {Path(row["file"]): row["verdict"] for row in map(json.loads, output.splitlines())}
+        line = [sys.executable, "-m", "service.cli", "score", "balanced", "--json", *files]
+        env = os.environ | {"BENTOML_HOME": str(HOME)}
+        # It exits with 1, as some of the files are broken.
+        output = subprocess.run(line, env=env, capture_output=True, check=False).stdout
+        return {Path(row["file"]): outcome(row) for row in map(json.loads, output.splitlines())}
 
     def redis(self) -> None:
         """Each fault begins after 1 s of traffic, half of it repeats, and ends 2.5 s later."""
@@ -183,7 +196,7 @@ class Drills(Bench):
             for _ in range(500):
                 stalled = stack.enter_context(socket.create_connection(("127.0.0.1", service.port)))
                 stalled.sendall(
-                    b"POST /score HTTP/1.1\r\nHost: x\r\nContent-Length: 300000000\r\n\r\n"
+                    b"POST /score HTTP/1.1\r\nHost: localhost\r\nContent-Length: 300000000\r\n\r\n"
                     + bytes(50_000)
                 )
             result = summary(at_rate(Client(service.port), unseen(self.images), RATE, 4))
@@ -240,6 +253,34 @@ class Drills(Bench):
             reply = service.client.post("/score", content=self.images[0])
         self.report("worker killed", reply.is_success, seconds_until_ready=seconds)
 
+    def activations(self) -> None:
+        """Two versions take turns under traffic."""
+        with self.serving("balanced") as service:
+            first = self.store.find("balanced")
+            versions = [self.store.add("balanced", first.load()), first]
+            client, frames = Client(service.port), unseen(self.images)
+            replies, memory = [], []
+            for version in islice(cycle(versions), 24):
+                self.store.activate(version)
+                give_up = time.monotonic() + 30
+                while time.monotonic() < give_up:
+                    replies += at_rate(client, frames, RATE, 1)
+                    if served := replies[-1].json()["model"]["version"] == version.version:
+                        break
+                if not served:
+                    break
+                memory.append(memory_mib(service))
+        # The old model is freed a moment after the change, so take the lowest of a few readings.
+        early, late = min(memory[:4], default=0), min(memory[-4:], default=0)
+        self.report(
+            "24 activations",
+            len(memory) == 24 and set(statuses(replies)) == {"200"} and late - early < 100,
+            statuses=statuses(replies),
+            slowest_ms=slowest_ms(replies),
+            memory_at_first_mib=early,
+            memory_at_last_mib=late,
+        )
+
     def soak(self) -> None:
         """A tenth of the frames are new; one in a hundred is cut short; the routes take turns."""
         small = [photograph(file, (128, 128), "JPEG") for file in self.files]
@@ -282,6 +323,7 @@ def main() -> None:
         "large_frames",
         "replicas",
         "killed_worker",
+        "activations",
         "soak",
     ]
     parser = argparse.ArgumentParser(description=__doc__)

@@ -7,7 +7,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 
-from loadtests.accuracy import COMPARED, PEERS, SETS
+from loadtests.accuracy import CLEAN, COMPARED, MIXED, PEERS, SETS
 from loadtests.records import HERE, read
 from models.drift import CAUSES
 from models.presets import PRESETS
@@ -84,6 +84,19 @@ def verdicts() -> str:
         for label, run in runs.items()
     )
     return table(["%", "Mean error", "Good parts not passed, pooled", "Mean recall"], rows)
+
+
+def mixed_in() -> str:
+    def verdicts_of(row: dict[str, Any]) -> str:
+        return f"{100 * row['recall']:.0f} / {100 * row['false_reject_rate']:.1f}"
+
+    rows = []
+    for name, mixed in ACCURACY[f"balanced/{MIXED}"].items():
+        clean, found = ACCURACY[f"balanced/{CLEAN}"][name], mixed["defects_left_out"]
+        with_defects = found, mixed["left_out"] - found, verdicts_of(mixed)
+        rows.append([name, clean["left_out"], verdicts_of(clean), *with_defects])
+    head = ["Set", "80 good: left out", "Recall / false rejects, %"]
+    return table([*head, "With 20 defects: found", "Good left out", head[-1]], rows)
 
 
 def curvature() -> str:
@@ -187,6 +200,7 @@ TABLES: dict[str, Callable[[], str]] = {
             auroc,
             pixels,
             verdicts,
+            mixed_in,
             curvature,
             latency,
             drills,

@@ -1,6 +1,6 @@
 """A first, rough ranking of the training images, which needs no fitted heads.
 
-A patch is odd if fewer than a quarter of the other images have one like it. Defects in up to a
+A patch is odd if fewer than a third of the other images have one like it. Defects in up to a
 fifth of the images stay odd however alike they are, while a nearest neighbour would hide them.
 """
 
@@ -18,7 +18,7 @@ from models.fusion import BACKGROUND, PEAK_CELLS
 GROUP = 100  # Images that are compared with each other. So time grows in step with their number.
 PATCHES = 200  # Of one image: the most varied ones, if it has more.
 FEATURES = 256
-COMMON = 0.25
+COMMON = 1 / 3  # Well above a fifth, as one group may by chance get more than its share of defects.
 
 
 class Oddness:
@@ -31,7 +31,7 @@ class Oddness:
         self._tiles: list[Tensor] = []
         self._images: list[Tensor] = []
         self._thumbnails: list[np.ndarray] = []
-        self.ranks: list[float] = []  # For each image: 0 for the most usual, 1 for the oddest.
+        self.scores: list[float] = []  # For each image. The median one has 1.
 
     def add_tile(self, patches: Tensor) -> None:
         self._tiles.append(patches)
@@ -44,7 +44,7 @@ class Oddness:
         self._tiles = []
         if len(self._images) == self._group_sizes[0]:
             scores = _scores(self._images, duplicate_groups(np.stack(self._thumbnails)))
-            self.ranks += (scores.argsort().argsort() / len(scores)).tolist()
+            self.scores += (scores / max(np.median(scores), 1e-9)).tolist()
             self._group_sizes, self._images, self._thumbnails = self._group_sizes[1:], [], []
 
     def _most_varied(self) -> Tensor:

@@ -143,5 +143,5 @@ def sample(
         grids.rows(),
         tokens.rows(),
         np.stack(thumbnails),
-        np.array(oddness.ranks),
+        np.array(oddness.scores),
     )

@@ -6,11 +6,10 @@ that their like is good, so that similar defects also hide each other here.
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
-from scipy.special import bdtrc
 
 from models.cuda_runner import runner_for
 from models.fitting.evidence import HeldOut
@@ -22,11 +21,11 @@ FOLDS = 4
 ROUNDS = 3
 TRUSTED = 0.75  # This share of the images, the most usual ones, is taken to be good.
 # Heights, in deviations above the median image.
-FAR = 9.0  # A defect, or so rare that the threshold must not follow it.
-HIGH, HIGH_SHARE = 4.0, 0.025  # Good images pass this height about this often.
-SUSPECT = 3.5  # Once a folder is known to hold defects.
-CHANCE = 0.02  # That a folder of good images has so many high ones.
-GAP = 1.5
+FAR = 7.0  # A defect, or so rare that the threshold must not follow it.
+SUSPECT = 3.8  # The limit in a folder that is known to hold defects.
+# It is known, if several images pass one of these heights, and more than this share of them all.
+USUAL_SHARES = {SUSPECT: 0.12, 5.0: 0.07}
+GAP = 1.4
 LEAST_SPREAD = 0.8  # Of the score, which is in deviations already. Few images may show less.
 
 
@@ -64,21 +63,21 @@ class Screening:
         # Heads that have seen none of the odd images show the defects that hide each other.
         unhidden = scale.heights(self._held_out(~self._with_copies(odd), odd)[1])
 
-        hidden = _above_a_gap(unhidden)
-        many = _too_many_high([(heights | hidden)[image] for image in self._sample])
-        limit = SUSPECT if many else FAR
-        suspects = _above(heights | hidden, limit)
+        many = _too_many_high(heights | unhidden, self._sample)
+        new = _above(heights | unhidden, SUSPECT) if many else _above_a_gap(unhidden)
+        suspects = _above(heights, FAR) | new
         distrusted: set[int] = set()
-        new = {*suspects, *(_above(unhidden, limit) if many else ())}
         for _ in range(ROUNDS - 1):
             # A stray defect hardly changes the others' scores, so it is not worth a new round.
-            if len(new - distrusted) <= len(self._firsts) // 50:
+            if len(suspects.keys() - distrusted) <= len(self._firsts) // 50:
                 break
-            distrusted = new
+            distrusted = set(suspects)
             trained, rows = self._cross_fit(images, distrusted)
             heights = _Scale(trained.network.recipe, self._sampled(rows)).heights(rows)
-            suspects = _above(heights, limit)
-            new = set(suspects)
+            many = many or _too_many_high(heights, self._sample)
+            # A suspect is cleared only if it comes well down.
+            still = _above({image: heights[image] for image in distrusted}, FAR / GAP)
+            suspects = _above(heights, SUSPECT if many else FAR) | still
         return self._result(rows, suspects, trained)
 
     def _cross_fit(
@@ -115,17 +114,25 @@ class _Scale:
     """Measures scores by the most usual images alone, so that defects cannot stretch it."""
 
     def __init__(self, recipe: Recipe, rows: Sequence[HeldOut]) -> None:
+        self._medians = {
+            head: max(float(np.median([row.scores[head] for row in rows])), 1e-9)
+            for head in rows[0].scores
+        }
         usual = list(rows)
         for _ in range(3):
-            self._fusion = HeldOut.fusion(recipe, usual)
-            ranked = sorted(rows, key=self._score)
-            usual = ranked[: math.ceil(TRUSTED * len(rows))]
+            self._fusion = HeldOut.fusion(recipe, [self._logarithmic(row) for row in usual])
+            usual = sorted(rows, key=self._score)[: math.ceil(TRUSTED * len(rows))]
         low, self._median = np.quantile([self._score(row) for row in rows], [0.1, 0.5])
         # For a normal law, these two quantiles lie two deviations apart.
         self._spread = max((self._score(usual[-1]) - low) / 2, LEAST_SPREAD)
 
+    def _logarithmic(self, row: HeldOut) -> HeldOut:
+        """Scores are distances, with a long tail where good parts vary much. This shortens it."""
+        ratios = {head: max(row.scores[head] / m, 0.1) for head, m in self._medians.items()}
+        return replace(row, scores={head: 1 + math.log(ratio) for head, ratio in ratios.items()})
+
     def _score(self, row: HeldOut) -> float:
-        return self._fusion.fuse(row.scores)
+        return self._fusion.fuse(self._logarithmic(row).scores)
 
     def heights(self, rows: Sequence[HeldOut]) -> dict[int, float]:
         return {row.image: (self._score(row) - self._median) / self._spread for row in rows}
@@ -142,6 +149,8 @@ def _above_a_gap(heights: dict[int, float]) -> dict[int, float]:
     return _above(heights, next((a for a, b in steps if b > max(FAR, GAP * a)), math.inf))
 
 
-def _too_many_high(heights: Sequence[float]) -> bool:
-    high = sum(height > HIGH for height in heights)
-    return bool(bdtrc(high - 1, len(heights), HIGH_SHARE) < CHANCE)
+def _too_many_high(heights: dict[int, float], sample: Sequence[int]) -> bool:
+    return any(
+        sum(heights[image] > height for image in sample) > max(1, share * len(sample))
+        for height, share in USUAL_SHARES.items()
+    )

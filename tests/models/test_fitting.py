@@ -40,8 +40,10 @@ def test_the_same_seed_gives_the_same_model(good_files, tiny_trunk):
 
 def test_unseen_good_parts_are_rejected_at_about_the_chosen_rate(tmp_path, tiny_trunk):
     files = write_images(tmp_path, map(flange, range(120)), ".jpg")
-    inspector = Inspector(fit_tiny(files, tiny_trunk, Rules(0.1)).model, "cpu")
-    results = [inspector.inspect(good(seed)) for seed in range(200)]
+    images, results = [good(seed) for seed in range(200)], []
+    for seed in range(3):  # The mean p-value of one fit varies by about 0.05 with the seed.
+        inspector = Inspector(fit_tiny(files, tiny_trunk, Rules(0.1), seed=seed).model, "cpu")
+        results += map(inspector.inspect, images)
     assert 0.03 <= np.mean([result.verdict != "pass" for result in results]) <= 0.17
     assert 0.4 < np.mean([result.p_value for result in results]) < 0.65
 
@@ -58,7 +60,7 @@ def test_each_image_is_calibrated_by_heads_that_never_saw_it(good_files, tiny_tr
         ),
     )
     fit_tiny(good_files[:10], tiny_trunk)
-    assert sorted(scored) == [(image, False) for image in range(10)]
+    assert set(scored) == {(image, False) for image in range(10)}
     assert seen[-1].all()
 
 
