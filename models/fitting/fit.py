@@ -26,6 +26,7 @@ from models.projection import Projection
 from models.rules import Rules
 
 CALIBRATION_IMAGES = 1000  # At most, unless the chosen rate needs more.
+NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Fitted:
     model: Model
     copies: int  # Images that repeat another, exactly or nearly.
     suspects: list[Path]  # Left out because they look defective, worst first.
+    most_unusual: list[Path]  # Of those that stayed. They set the threshold.
 
 
 def fit(
@@ -103,7 +105,9 @@ def fit(
     proof = Frame(Photo(kept["image_0"].tobytes()), job.tiling, Levels()).read(runner)
     kept["proof"] = np.array([fusion.proof(proof.arrays)])
 
-    return Fitted(Model(spec, trained.weights, kept), len(files) - distinct, left_out)
+    highest = np.argsort(scores)[::-1][: min(NAMED, max(1, len(scores) // 5))]
+    most_unusual = [found.files[held_out[row].image] for row in highest]
+    return Fitted(Model(spec, trained.weights, kept), len(files) - distinct, left_out, most_unusual)
 
 
 def _require_enough(images: int, preset: Preset, suspects: Sequence[Path] = ()) -> None:

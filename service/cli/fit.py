@@ -137,9 +137,15 @@ def keep(name: str, fitted: "Fitted", images: int) -> None:
     typer.echo(promise(spec))
     if fitted.suspects:
         typer.echo("Left out, since they look defective (if they are good, use --keep-outliers):")
-        for file in fitted.suspects:
-            typer.echo(f"  {typer.format_filename(file)}")
+        list_files(fitted.suspects)
+    typer.echo("The most unusual images in use. If one shows a defect, remove it and fit again:")
+    list_files(fitted.most_unusual)
     announce(version)
+
+
+def list_files(files: list[Path]) -> None:
+    for file in files:
+        typer.echo(f"  {typer.format_filename(file)}")
 
 
 def promise(spec: "Spec") -> str:

@@ -62,9 +62,11 @@ def test_a_good_folder_loses_nothing(count, good_files):
     assert quick_fit(good_files[:count]).suspects == []
 
 
-def test_outliers_can_be_trusted(tmp_path, good_files):
-    fitted = quick_fit([*good_files[:16], *defects(tmp_path, 4)], keep_outliers=True)
+def test_outliers_can_be_trusted_and_are_still_named(tmp_path, good_files):
+    (bad,) = defects(tmp_path, 1)
+    fitted = quick_fit([*good_files[:19], bad], keep_outliers=True)
     assert fitted.suspects == [] and len(fitted.model.spec.calibration.scores) == 20
+    assert fitted.most_unusual[0] == bad and len(fitted.most_unusual) == 4
 
 
 def test_if_too_few_are_left_the_defect_is_named(tmp_path, good_files):

@@ -43,6 +43,7 @@ def test_a_second_fit_waits_for_activation(run, good_files, tiny_trunk, tmp_path
     arguments = "--name", "flange", "--preset", "fast", "--trunk-weights", tiny_trunk
     output, error = run("fit", tmp_path, *arguments)
     assert error is None and "8 images can promise only 11.1%" in output
+    assert f"remove it and fit again:\n  {tmp_path}" in output
     first, second = json.loads(run("models", "list", "--json")[0])
     assert (first["active"], second["active"], second["preset"]) == (True, False, "fast")
     assert f"gyroscan models activate flange:{second['version']}" in output

@@ -13,10 +13,11 @@ from models.errors import BadModel, GyroscanError, UnknownModel
 from models.fusion import raw_scores
 from models.inspection import Inspector
 from models.model import Model
+from models.teaching import lessons_of
 from service.store import Store
 from tests.support import ROOT, encode
 
-FORMAT_1 = ROOT / "tests" / "data" / "format-1"
+FORMAT_1, FORMAT_2 = (ROOT / "tests" / "data" / f"format-{n}" for n in (1, 2))
 
 
 def test_the_first_version_is_active_and_later_ones_wait(store, tiny_model):
@@ -132,19 +133,27 @@ def test_a_newer_format_is_refused_by_name(store):
         version.load()
 
 
-def test_a_model_of_format_1_opens_and_scores_the_same():
-    """The files in tests/data/format-1 must never be made again."""
-    expected = json.loads((FORMAT_1 / "expected.json").read_text())
-    inspector = Inspector(Model.load(FORMAT_1, "format 1"), "cpu", exact=True)
+@pytest.mark.parametrize("folder", [FORMAT_1, FORMAT_2], ids=["format 1", "format 2"])
+def test_a_model_of_a_released_format_opens_and_scores_the_same(folder):
+    """The files in tests/data/format-* must never be made again."""
+    expected = json.loads((folder / "expected.json").read_text())
+    inspector = Inspector(Model.load(folder, folder.name), "cpu", exact=True)
     assert {wanted["verdict"] for wanted in expected.values()} == {"pass", "reject"}
     for name, wanted in expected.items():
-        result = inspector.inspect((FORMAT_1 / name).read_bytes())
+        result = inspector.inspect((folder / name).read_bytes())
         assert result.verdict == wanted["verdict"]
         for field in ("score", "threshold", "p_value"):
             assert getattr(result, field) == pytest.approx(wanted[field], rel=1e-2, abs=1e-2)
         assert raw_scores(result.reading.arrays) == pytest.approx(wanted["heads"], rel=1e-2)
         embedding = result.reading.arrays["sp_vae_embedding"].tolist()
         assert embedding == pytest.approx(wanted["embedding"], abs=1e-3)
+
+
+def test_a_model_of_format_2_keeps_its_rules_and_its_lesson():
+    model = Model.load(FORMAT_2, "format 2")
+    assert model.spec.rules.allow_repeats and model.spec.rules.mm_per_pixel == 0.5
+    (lesson,) = lessons_of(model)
+    assert lesson.bad and lesson.mask.sum() == 21 * 21
 
 
 def test_a_model_of_format_1_gains_the_newer_limits_and_can_be_stored_again(store):
