@@ -283,7 +283,7 @@ class Drills(Bench):
 
     def soak(self) -> None:
         """A tenth of the frames are new; one in a hundred is cut short; the routes take turns."""
-        small = [photograph(file, (128, 128), "JPEG") for file in self.files]
+        small = [photograph(file, (256, 256), "JPEG") for file in self.files]
         mix = [*small, *small[:17], small[0][:500]]
         with (
             TemporaryDirectory() as scratch,

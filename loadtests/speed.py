@@ -34,7 +34,7 @@ from service.launch import Served, served
 from service.store import Store
 
 HOME = WORK / "bentoml"
-SIZES = {"128 px": (128, 128), "600 px": (600, 600), "5 MP": (2240, 2240), "20 MP": (4480, 4480)}
+SIZES = {"256 px": (256, 256), "600 px": (600, 600), "5 MP": (2240, 2240), "20 MP": (4480, 4480)}
 ROUTES = ["/score", "/mask", "/embed"]
 # In a small process, since a child's peak memory starts from its parent's.
 MEASURE = """

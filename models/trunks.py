@@ -4,6 +4,7 @@ Norm gains, layer scales and the attention scale are folded into the linear laye
 published weights are read, so a block is four matrix products, attention and two plain norms.
 """
 
+import weakref
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -115,7 +116,9 @@ class Trunk(nn.Module):
         self.blocks = nn.ModuleList(Block(config.width) for _ in range(max(config.taps) + 1))
         self.register_buffer("prefix", torch.zeros(1, PREFIX, config.width))
         self.register_buffer("position", torch.zeros(1, config.width, TRAINED_GRID, TRAINED_GRID))
-        self.positions = lru_cache(maxsize=64)(self._positions)
+        # A cycle of references would keep a replaced model in the service's memory.
+        own = weakref.proxy(self)
+        self.positions = lru_cache(maxsize=64)(lambda *grid: own._positions(*grid))
         self.requires_grad_(False).compute_in(self.dtype)
 
     def compute_in(self, dtype: torch.dtype) -> None:

@@ -96,10 +96,9 @@ class Gyroscan:
         device = f"cuda:{index % GPUS}" if GPUS and torch.cuda.is_available() else settings.device
         stations = Stations(_store(), _references(), device, settings.max_batch, threads)
         self.worker = api.state.worker = Worker(settings, stations, threads)
-        # A full collection of torch's objects would stall a request for 100 ms. Models are loaded
-        # after this, since what is frozen is never freed.
-        gc.freeze()
         await self.worker.start()
+        gc.collect()  # Imports during loading leave cycles that refer to the model.
+        gc.freeze()  # A full collection of torch's objects would stall a request for 100 ms.
 
     @bentoml.on_shutdown
     async def stop(self) -> None:

@@ -3,8 +3,10 @@
 import asyncio
 import logging
 import time
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from bentoml._internal.marshal.dispatcher import CorkDispatcher, NonBlockSema, Optimizer
@@ -54,7 +56,8 @@ class Batcher:
             get_batch_size=lambda job: 1,
         )
         self._dispatcher.optimizer = _NoWaiting(NEVER_MS / 1000)
-        self._dispatcher.callback = self._dispatch
+        # A cycle of references would keep a replaced model in memory.
+        self._dispatcher.callback = partial(Batcher._dispatch, weakref.proxy(self))
         self._controller = asyncio.create_task(self._dispatcher.controller())
 
     async def submit(self, tile: Tile) -> TileOutput:

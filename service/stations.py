@@ -2,7 +2,6 @@
 
 import asyncio
 import ctypes
-import gc
 import logging
 import os
 import time
@@ -30,8 +29,7 @@ S = TypeVar("S", bound=Station)
 
 
 def _free_memory() -> None:
-    """A model's parts refer to each other, and glibc keeps freed memory for each thread."""
-    gc.collect()
+    """glibc keeps freed memory for each thread, unless it is asked to give it back."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

@@ -1,6 +1,7 @@
 """Batching, admission and recovery, in this process, around a runner that the test can hold."""
 
 import asyncio
+import gc
 import threading
 import time
 import weakref
@@ -148,8 +149,12 @@ async def test_a_new_version_is_checked_off_the_serving_thread_and_the_old_one_i
         held.open.set()
         await job
         second = weakref.ref(worker.stations.current["flange"].inspector.runner.detector.trunk)
-        store.activate(station.version)
-        await until(lambda: second() is None)
+        gc.freeze()  # As the service does. From here on, a cycle is never collected.
+        try:
+            store.activate(station.version)
+            await until(lambda: second() is None)
+        finally:
+            gc.unfreeze()
 
 
 @in_loop
