@@ -16,6 +16,7 @@ DOCS = HERE.parent / "docs"
 ACCURACY, SPEED = read("accuracy"), read("speed")
 # PatchCore's accuracy was measured with the small bank.
 RIVALS = {"fast": "PaDiM", "balanced": "PatchCore 1%", "accurate": "PatchCore"}
+WHOLE_FRAMES = ["mvtec_screw", "mvtec_capsule", "visa_fryum"]
 COST = {"seconds": "Seconds", "peak_mib": "Peak memory, MiB"}
 
 
@@ -69,6 +70,18 @@ def pixels() -> str:
         for run in (*PEERS, *PRESETS)
     )
     return table(["Pixel AP, %", *SETS, "Mean of the first five", "Their mean AUPRO"], rows)
+
+
+def whole_frames() -> str:
+    # The peers' figures were not made by `loadtests.accuracy`: the page says where they are from.
+    aurocs = {
+        "Dinomaly ViT-B, as published": [98.6, 98.6, 98.7],
+        "PatchCore, 1% bank": [95.8, 99.2, 94.8],
+        "balanced": percent("balanced", "image_auroc", WHOLE_FRAMES),
+    }
+    rows = [[name, *row, f"**{100 - np.mean(row):.1f}**"] for name, row in aurocs.items()]
+    caught = ["Defects that `balanced` catches", *percent("balanced", "recall", WHOLE_FRAMES), ""]
+    return table(["Image AUROC, %", *WHOLE_FRAMES, "Mean error"], [*rows, caught])
 
 
 def verdicts() -> str:
@@ -200,6 +213,7 @@ TABLES: dict[str, Callable[[], str]] = {
             auroc,
             pixels,
             verdicts,
+            whole_frames,
             mixed_in,
             curvature,
             latency,
