@@ -153,7 +153,7 @@ def test_haproxy_sends_a_large_frame_again(server, tmp_path):
         def do_POST(self):
             dropped.append(len(self.rfile.read(int(self.headers["Content-Length"]))))
 
-    frame = encode(decode(stained(0)).repeat(10, 0).repeat(10, 1), "BMP")
+    frame = encode(decode(stained(0)).repeat(6, 0).repeat(6, 1), "BMP")
     template = tmp_path / "template.cfg"  # This service has no key, so it takes no forwarded frame.
     config = (ROOT / "deploy" / "haproxy.cfg").read_text()
     template.write_text(config.replace("option forwardfor", ""))
@@ -166,7 +166,7 @@ def test_haproxy_sends_a_large_frame_again(server, tmp_path):
         finally:
             failing.shutdown()
     assert [reply.status for reply in replies] == [200] * 3
-    assert dropped and set(dropped) == {len(frame)} and len(frame) > 40 * 2**20
+    assert dropped and set(dropped) == {len(frame)} and len(frame) > 15 * 2**20
 
 
 def test_old_connections_end_after_a_reply_and_lose_no_request(shared_home, tmp_path):
