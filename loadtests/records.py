@@ -1,5 +1,6 @@
 """Where benchmarks keep their results, and the environment of the peers."""
 
+import importlib.util
 import json
 import platform
 import subprocess
@@ -43,7 +44,14 @@ def processor() -> str:
 
 
 def run_peer(script: str, *arguments: str | Path) -> str:
-    """Runs a script of peers/ beside anomalib, which is installed apart on first use."""
+    """Runs a script of peers/, and returns what it prints."""
+    python = sys.executable if importlib.util.find_spec("anomalib") else _peers_python()
+    command = [python, "-W", "ignore", HERE / "peers" / script, *arguments]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def _peers_python() -> Path:
+    """Installs anomalib in an environment of its own, on first use."""
     home = WORK / "peers-venv"
     if not (home / "ready").exists():
         subprocess.run([sys.executable, "-m", "venv", home], check=True)
@@ -51,5 +59,4 @@ def run_peer(script: str, *arguments: str | Path) -> str:
         subprocess.run(install, check=True, stdout=sys.stderr)
         subprocess.run([home / "bin/opt_in_out", "--opt_out"], check=True, stdout=sys.stderr)
         (home / "ready").touch()
-    command = [home / "bin/python", "-W", "ignore", HERE / "peers" / script, *arguments]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return home / "bin/python"

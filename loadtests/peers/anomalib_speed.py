@@ -1,7 +1,8 @@
 """Times the bare forward pass of anomalib's models and prints JSON.
 
 Runs in the peers' own environment: python anomalib_speed.py cpu|cuda
-Time does not depend on what a bank holds, so banks are random, of the size that 209 images give.
+Time does not depend on the values of weights. So all weights are random and nothing is downloaded.
+Memory banks have the size that 209 images give.
 """
 
 import json
@@ -9,10 +10,11 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from unittest import mock
 
-import openvino
+import timm
 import torch
-from anomalib.models import AnomalyDINO, EfficientAd, Padim, Patchcore
+from anomalib.models import AnomalyDINO, Dinomaly, EfficientAd, Padim, Patchcore
 
 IMAGES = 209
 
@@ -45,7 +47,19 @@ PEERS = {
     "PaDiM": (padim, 256),
     "AnomalyDINO": (lambda: with_bank(AnomalyDINO().model, IMAGES * 324, 384), 252),
     "EfficientAD-S": (lambda: EfficientAd().model, 256),
+    "Dinomaly": (lambda: Dinomaly().model, 392),
 }
+TIMED = {
+    "cpu": ["PatchCore", "PatchCore 1%", "PaDiM", "AnomalyDINO", "EfficientAD-S"],
+    "cuda": ["PatchCore", "PatchCore 1%", "EfficientAD-S", "Dinomaly"],
+}
+
+
+def with_random_weights(name: str) -> tuple[torch.nn.Module, int]:
+    """The peer's model, and the side of the image that it takes."""
+    (build, side), create = PEERS[name], timm.create_model
+    with mock.patch("timm.create_model", lambda *a, **k: create(*a, **k | {"pretrained": False})):
+        return ScoreAndMap(build()).eval(), side
 
 
 def median_ms(call: Callable[[], object], seconds: float = 2.0) -> float:
@@ -58,6 +72,8 @@ def median_ms(call: Callable[[], object], seconds: float = 2.0) -> float:
 
 
 def on_cpu(model: torch.nn.Module, side: int) -> dict[str, object]:
+    import openvino
+
     image = torch.randn(1, 3, side, side)
     graph = openvino.convert_model(model, example_input=image, input=list(image.shape))
     compiled = openvino.compile_model(graph, "CPU", {"PERFORMANCE_HINT": "LATENCY"})
@@ -82,7 +98,4 @@ def on_cuda(model: torch.nn.Module, side: int) -> dict[str, object]:
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
     measure = {"cpu": on_cpu, "cuda": on_cuda}[sys.argv[1]]
-    results = {
-        name: measure(ScoreAndMap(build()).eval(), side) for name, (build, side) in PEERS.items()
-    }
-    print(json.dumps(results))
+    print(json.dumps({name: measure(*with_random_weights(name)) for name in TIMED[sys.argv[1]]}))
