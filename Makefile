@@ -23,7 +23,7 @@ programs:
 
 # The CUDA tests, then the benchmark beside the peers, on the first GPU.
 gpu: .venv/installed-dev
-	$(BIN)/pytest tests/models/test_cuda_runner.py
+	$(BIN)/pytest tests/models/runners
 	$(BIN)/python -m loadtests.gpu
 
 $(BIN)/python:

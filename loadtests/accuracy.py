@@ -19,16 +19,16 @@ import numpy as np
 import torch
 
 from loadtests.records import WORK, read, record, run_peer
-from models.datasets import Labelled, image_files, labelled_set
+from models.analysis.evaluation import Outcome, evaluate, image_auroc
+from models.backbones.dinov2 import Backbone
 from models.errors import or_raise
-from models.evaluation import Outcome, evaluate, image_auroc
-from models.fitting.fit import fit
-from models.fusion import raw_scores
+from models.images.datasets import Labelled, image_files, labelled_set
 from models.images.photo import Photo
-from models.inspection import Inspector
-from models.presets import PRESETS
-from models.rules import Rules
-from models.trunks import Trunk
+from models.inspector import Inspector
+from models.scoring.fusion import raw_scores
+from models.scoring.rules import Rules
+from models.training.fit import fit
+from models.training.presets import PRESETS
 
 COMPARED = ["pcb_tiles", "road_cracks", "magnetic_tile", "mvtec_bottle", "juice_bottle"]
 SETS = [*COMPARED, "pcb_boards"]
@@ -39,18 +39,18 @@ RUNS = [*PEERS, *PRESETS, *(f"balanced/{variant}" for variant in VARIANTS)]
 
 
 @contextmanager
-def trunk_remembering() -> Iterator[None]:
-    """Runs on one set show the frozen trunk the same pixels many times over."""
+def backbone_remembering() -> Iterator[None]:
+    """Runs on one set show the frozen backbone the same pixels many times over."""
     memory: dict[Any, Any] = {}
-    forward = Trunk.forward
+    forward = Backbone.forward
 
-    def remembering(trunk: Trunk, pixels: torch.Tensor) -> Any:
-        key = trunk.config, pixels.shape, hashlib.sha256(pixels.cpu().numpy()).digest()
+    def remembering(backbone: Backbone, pixels: torch.Tensor) -> Any:
+        key = backbone.config, pixels.shape, hashlib.sha256(pixels.cpu().numpy()).digest()
         if key not in memory:
-            memory[key] = forward(trunk, pixels)
+            memory[key] = forward(backbone, pixels)
         return memory[key]
 
-    with patch.object(Trunk, "forward", remembering):
+    with patch.object(Backbone, "forward", remembering):
         yield
 
 
@@ -92,7 +92,7 @@ def ours(run: str, root: Path, items: list[Labelled]) -> dict[str, Any]:
     bad = np.array([item.defective for item in items])
     blind = np.array([result.verdict == "uninspectable" for result in results])
 
-    heads = [inspector.spec.fusion.standardise(raw_scores(r.reading.arrays)) for r in results]
+    heads = [inspector.spec.fusion.standardise(raw_scores(r.output.arrays)) for r in results]
     (WORK / "scores").mkdir(parents=True, exist_ok=True)
     columns = {head: [row[head] for row in heads] for head in heads[0]}
     np.savez(WORK / "scores" / f"{run.replace('/', ',')}-{root.name}.npz", bad=bad, **columns)
@@ -117,12 +117,12 @@ def leave_one_out() -> None:
     errors = np.zeros((len(choices), len(COMPARED)))
     for column, name in enumerate(COMPARED):
         z = dict(np.load(WORK / "scores" / f"balanced-{name}.npz"))
-        for row, (vae, flaw, layout, *handicaps) in enumerate(choices):
+        for row, (vae, flaw, layout, *offsets) in enumerate(choices):
             votes = [
                 vae * z["sp_vae"] + flaw * z["flaw"] + (1 - vae - flaw) * z["novelty"],
-                layout * z["layout"] + (1 - layout) * z["positions"] - handicaps[0],
-                z["flaw"] - handicaps[1],
-                *([z["whole"] - handicaps[2]] if "whole" in z else []),
+                layout * z["layout"] + (1 - layout) * z["positions"] - offsets[0],
+                z["flaw"] - offsets[1],
+                *([z["whole"] - offsets[2]] if "whole" in z else []),
             ]
             errors[row, column] = 1 - image_auroc(np.logaddexp.reduce(votes), z["bad"])
     best = (errors.sum(1, keepdims=True) - errors).argmin(0)
@@ -138,7 +138,7 @@ def main() -> None:
     for name in arguments.sets:
         root = arguments.data / name
         items = labelled_set(root)
-        with trunk_remembering():
+        with backbone_remembering():
             for run in arguments.runs:
                 if run not in PEERS:
                     record("accuracy", [run, name], ours(run, root, items))

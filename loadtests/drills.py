@@ -26,7 +26,7 @@ from loadtests.load import Client, Reply, at_rate, back_to_back, summary, unseen
 from loadtests.records import HERE, WORK, record
 from loadtests.rig import RedisServer, haproxy, memory_mib, metric, workers
 from loadtests.speed import HOME, Bench, photograph
-from models.datasets import image_files
+from models.images.datasets import image_files
 from service.launch import Served
 
 RATE = 15  # Frames a second: a busy line, well within two cores.

@@ -21,13 +21,13 @@ from PIL import Image
 from loadtests.load import Client, Reply, back_to_back, summary, unseen
 from loadtests.records import record, run_peer
 from loadtests.rig import metric
-from models.fitting.fit import fit
 from models.images.photo import Photo
-from models.inspection import Inspector
-from models.model import Model
-from models.presets import PRESETS
-from models.rules import Rules
-from models.synthetic import flange
+from models.images.synthetic import flange
+from models.inspector import Inspector
+from models.scoring.rules import Rules
+from models.storage.model import Model
+from models.training.fit import fit
+from models.training.presets import PRESETS
 from service.launch import served
 from service.store import Store
 
@@ -53,7 +53,9 @@ class Bench:
 
     def _fit(self, preset: str) -> Model:
         weights, start = os.environ.get("GYROSCAN_TRUNK_WEIGHTS"), time.perf_counter()
-        fitted = fit(self.files, PRESETS[preset], Rules(), trunk_weights=weights and Path(weights))
+        fitted = fit(
+            self.files, PRESETS[preset], Rules(), backbone_weights=weights and Path(weights)
+        )
         record("gpu", ["fit_seconds", preset], time.perf_counter() - start)
         return fitted.model
 

@@ -17,19 +17,19 @@ from sklearn.preprocessing import StandardScaler
 from loadtests.drawn_slides import TILE, write_slide
 from loadtests.records import WORK, record
 from loadtests.speed import HOME, command
-from models.datasets import Labelled, image_files, labelled_set
+from models.analysis.evaluation import Outcome, evaluate, image_auroc
 from models.errors import or_raise
-from models.evaluation import Outcome, evaluate, image_auroc
-from models.fitting.fit import fit
-from models.fusion import raw_scores
+from models.images.datasets import Labelled, image_files, labelled_set
 from models.images.photo import Photo
-from models.inspection import Inspection, Inspector
-from models.model import Model
-from models.paper.learner import Schedule
-from models.presets import PAPER, PRESETS
-from models.rules import Rules
-from models.segmentation.clustering import kmeans
-from models.segmentation.segmenter import BACKGROUND, Segmenter
+from models.inspector import Inspection, Inspector
+from models.pathology.clustering import kmeans
+from models.pathology.segmenter import BACKGROUND, Segmenter
+from models.scoring.fusion import raw_scores
+from models.scoring.rules import Rules
+from models.storage.model import Model
+from models.training.fit import fit
+from models.training.paper_learner import Schedule
+from models.training.presets import PAPER, PRESETS
 from service.launch import served
 from service.store import Store
 
@@ -50,10 +50,10 @@ def alone(
 ) -> dict[str, Any]:
     """One of the paper's models, cut at the 90th percentile of its held-out good images."""
     radius = np.quantile(model.evidence[f"score_{head}"], 0.9)
-    scores = [raw_scores(result.reading.arrays)[head] for result in results]
+    scores = [raw_scores(result.output.arrays)[head] for result in results]
     row = {}
     for name, (mean, deviation) in model.spec.pixel_levels.items():
-        maps = (result.reading.arrays[name] for result in results)
+        maps = (result.output.arrays[name] for result in results)
         outcomes = (
             Outcome(s, s <= radius, m, m > mean + 1.5 * deviation)
             for s, m in zip(scores, maps, strict=True)

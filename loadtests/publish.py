@@ -9,8 +9,8 @@ import numpy as np
 
 from loadtests.accuracy import CLEAN, COMPARED, MIXED, PEERS, SETS
 from loadtests.records import HERE, read
-from models.drift import CAUSES
-from models.presets import PRESETS
+from models.scoring.drift import CAUSES
+from models.training.presets import PRESETS
 
 DOCS = HERE.parent / "docs"
 ACCURACY, SPEED = read("accuracy"), read("speed")

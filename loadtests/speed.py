@@ -26,10 +26,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from loadtests.load import Client, at_rate, back_to_back, summary, unseen
 from loadtests.records import WORK, processor, record, run_peer
 from loadtests.rig import RedisServer, memory_mib, metric
-from models import dense
-from models.presets import PRESETS
-from models.runner import inputs
-from models.trunks import narrow_type
+from models.backbones.dinov2 import narrow_type
+from models.numerics import dense
+from models.runners.base import inputs
+from models.training.presets import PRESETS
 from service.launch import Served, served
 from service.store import Store
 
@@ -91,9 +91,9 @@ class Bench:
         detector, counter = model.detector(), FlopCounterMode(display=False)
         with counter, torch.inference_mode():
             detector(*inputs([model.spec.tiling.plan(600, 600).blank_tile()]))
-        trunk = sum(counter.get_flop_counts()["FeatureDetector.trunk"].values())
+        backbone = sum(counter.get_flop_counts()["FeatureDetector.backbone"].values())
         narrow = narrow_type(torch.device("cpu"))
-        work = [(trunk, narrow), (counter.get_total_flops() - trunk, torch.float32)]
+        work = [(backbone, narrow), (counter.get_total_flops() - backbone, torch.float32)]
         return 1000 * sum(flops / matrix_rate(dtype) for flops, dtype in work)
 
     def latency(self) -> None:

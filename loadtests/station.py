@@ -8,25 +8,25 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from loadtests.accuracy import COMPARED, trunk_remembering
+from loadtests.accuracy import COMPARED, backbone_remembering
 from loadtests.records import record
 from loadtests.speed import HOME, command
-from models.datasets import image_files, labelled_set
-from models.disturbances import blurred, lit, moved
-from models.drift import Drift, cause_of
+from models.analysis.evaluation import image_auroc
 from models.errors import GyroscanError, or_raise
-from models.evaluation import image_auroc
-from models.fitting.fit import fit
-from models.frames import Reading
+from models.images.datasets import image_files, labelled_set
+from models.images.disturbances import blurred, lit, moved
 from models.images.painted import marked_pixels
 from models.images.photo import Photo
-from models.inspection import Inspector
-from models.model import Model
-from models.pictures import bmp
-from models.presets import PRESETS
-from models.rules import Rules
-from models.teaching import Lesson, teach
-from service.station import DRIFT_EVERY
+from models.inspector import Inspector
+from models.scoring.drift import Drift, cause_of
+from models.scoring.frames import NetworkOutput
+from models.scoring.pictures import bmp
+from models.scoring.rules import Rules
+from models.storage.model import Model
+from models.training.fit import fit
+from models.training.presets import PRESETS
+from models.training.teaching import Lesson, teach
+from service.engine.loaded_model import DRIFT_EVERY
 from service.store import Store
 
 POOL = 40  # Images from which a disturbed stream is drawn.
@@ -53,7 +53,7 @@ def teaching(data: Path) -> None:
             results = map(or_raise, Inspector(model).inspect_files(files))
             return np.array([(result.score, result.verdict != "pass") for result in results]).T
 
-        with trunk_remembering():
+        with backbone_remembering():
             before = judged(model)
             mistakes = iter(np.random.default_rng(0).permutation(np.flatnonzero(before[1] != bad)))
             untaught, refused = np.ones(len(items), bool), 0
@@ -96,14 +96,14 @@ def timing(data: Path) -> None:
 
 
 def first_alarms(
-    model: Model, calm: Iterable[Reading], then: Iterable[Reading]
+    model: Model, calm: Iterable[NetworkOutput], then: Iterable[NetworkOutput]
 ) -> list[tuple[int, str]]:
     """Each evaluation that names a cause, with the number of frames since the change."""
     drift, alarms = Drift(model.evidence), []
-    for reading in calm:
-        drift.add(reading)
-    for count, reading in enumerate(then, 1):
-        drift.add(reading)
+    for output in calm:
+        drift.add(output)
+    for count, output in enumerate(then, 1):
+        drift.add(output)
         if count % DRIFT_EVERY == 0 and (cause := cause_of(drift.strengths())):
             alarms.append((count, cause))
     return alarms
@@ -120,7 +120,7 @@ def drift(data: Path) -> None:
             for n in rng.permutation(len(files))
         ]
 
-    def stream(pool: list[Reading], count: int) -> list[Reading]:
+    def stream(pool: list[NetworkOutput], count: int) -> list[NetworkOutput]:
         return [pool[index] for index in rng.integers(0, len(pool), count)]
 
     for name, other in zip(COMPARED, np.roll(COMPARED, 1), strict=True):
@@ -137,11 +137,11 @@ def drift(data: Path) -> None:
         pools["product"] = [
             cv2.resize(pixels, model.spec.frame_size) for pixels in pictures(other)[:POOL]
         ]
-        calm = [inspector.inspect(bmp(pixels)).reading for pixels in images]
+        calm = [inspector.inspect(bmp(pixels)).output for pixels in images]
         row: dict[str, object] = {"calm": len(first_alarms(model, [], stream(calm, 5000)))}
         for cause, pool in pools.items():
-            readings = [inspector.inspect(bmp(pixels)).reading for pixels in pool]
-            alarms = dict(first_alarms(model, stream(calm, 100), stream(readings, 200)))
+            outputs = [inspector.inspect(bmp(pixels)).output for pixels in pool]
+            alarms = dict(first_alarms(model, stream(calm, 100), stream(outputs, 200)))
             # From when the right cause is named and stays.
             wrong = [
                 count

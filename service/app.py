@@ -16,8 +16,8 @@ from bentoml.models import BentoModel
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from models.errors import GyroscanError
-from service import connections, logs
-from service.cache import cache_for
+from service import internals, logs
+from service.engine.cache import cache_for
 from service.settings import load_settings
 from service.store import Store
 
@@ -31,7 +31,7 @@ GPUS = len(_RESOURCES["nvidia.com/gpu"]) if settings.device in ("auto", "cuda") 
 WORKERS = settings.workers or max(GPUS, 1)
 if WORKERS > 1:  # With this set, BentoML replaces no worker, and ends only when all have died.
     os.environ.pop("BENTOML_CONTAINERIZED", None)
-connections.register()
+internals.register()
 
 
 def _store() -> Store:
@@ -83,9 +83,9 @@ class Gyroscan:
         import cv2
         import torch
 
-        from service.routes import api
-        from service.stations import Stations
-        from service.worker import Worker
+        from service.engine.engine import Worker
+        from service.engine.registry import Registry
+        from service.http.routes import api
 
         logs.configure()
         cores = min(_RESOURCES["cpu"], torch.get_num_threads())  # A container's quota counts.
@@ -94,7 +94,7 @@ class Gyroscan:
         cv2.setNumThreads(0)  # Its jobs here are small, and requests already run side by side.
         index = (bentoml.server_context.worker_index or 1) - 1
         device = f"cuda:{index % GPUS}" if GPUS and torch.cuda.is_available() else settings.device
-        stations = Stations(_store(), _references(), device, settings.max_batch, threads)
+        stations = Registry(_store(), _references(), device, settings.max_batch, threads)
         self.worker = api.state.worker = Worker(settings, stations, threads)
         await self.worker.start()
         gc.collect()  # Imports during loading leave cycles that refer to the model.
@@ -109,8 +109,8 @@ class Front:
     """Gives every request to the API, so that none reaches BentoML's own pages or error shapes."""
 
     def __init__(self, app: ASGIApp) -> None:
-        from service.gate import Gate
-        from service.routes import api
+        from service.http.gate import Gate
+        from service.http.routes import api
 
         self._bentoml, self._api = app, Gate(api, settings)
 

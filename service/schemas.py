@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from models import masks
-from models.inspection import Inspection, Verdict
+from models.inspector import Inspection, Verdict
+from models.scoring import masks
 
 PartId = Annotated[str | None, Field(description="The request's X-Part-Id.")]
 
@@ -106,7 +106,7 @@ class EmbedReply(BaseModel):
     part_id: PartId
 
 
-class LoadedModel(ModelName):
+class ModelInfo(ModelName):
     preset: str
     device: str
     threshold: float | None = None
@@ -120,7 +120,7 @@ class LoadedModel(ModelName):
 
 
 class ModelsReply(BaseModel):
-    models: list[LoadedModel]
+    models: list[ModelInfo]
 
 
 class Fault(BaseModel):

@@ -18,12 +18,12 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from models import checkpoint
 from models.errors import BadModel, GyroscanError, UnknownModel
+from models.storage import checkpoint
 
 if TYPE_CHECKING:
-    from models.model import Model
-    from models.segmentation.segmenter import Segmenter
+    from models.pathology.segmenter import Segmenter
+    from models.storage.model import Model
 
 LABEL = re.compile(r"[a-z0-9]([a-z0-9_.-]{0,61}[a-z0-9])?")
 BENTO_FILE = "model.yaml"
@@ -74,14 +74,14 @@ class Version:
         return self.manifest(verify=False)["spec"].get("kind") == checkpoint.SEGMENTER
 
     def load(self) -> "Model":
-        from models.model import Model  # Listing and exporting need no torch.
+        from models.storage.model import Model  # Listing and exporting need no torch.
 
         if self.is_segmenter:
             raise GyroscanError(f"{self} is a segmenter: use it with `gyroscan segment --model`")
         return Model.load(self.folder, str(self))
 
     def load_segmenter(self) -> "Segmenter":
-        from models.segmentation.segmenter import Segmenter
+        from models.pathology.segmenter import Segmenter
 
         if not self.is_segmenter:
             raise GyroscanError(f"{self} is an inspection model, not a segmenter")

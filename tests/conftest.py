@@ -7,15 +7,15 @@ from hypothesis import settings
 
 import service  # noqa: F401  Turns usage reports off before anything imports BentoML.
 from loadtests.rig import RedisServer
-from models.fitting.fit import fit
-from models.inspection import Inspector
-from models.presets import PRESETS
-from models.rules import Rules
-from models.synthetic import flange
+from models.images.synthetic import flange
+from models.inspector import Inspector
+from models.scoring.rules import Rules
+from models.training.fit import fit
+from models.training.presets import PRESETS
 from service.cli import main
 from service.launch import served
 from service.store import Store
-from tests.support import NARROW_PAPER, fit_tiny, require, write_images, write_tiny_trunk
+from tests.support import NARROW_PAPER, fit_tiny, require, write_images, write_tiny_backbone
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -32,8 +32,8 @@ def _own_environment(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def tiny_trunk(tmp_path_factory):
-    return write_tiny_trunk(tmp_path_factory.mktemp("trunk") / "model.safetensors")
+def tiny_backbone(tmp_path_factory):
+    return write_tiny_backbone(tmp_path_factory.mktemp("backbone") / "model.safetensors")
 
 
 @pytest.fixture(scope="session")
@@ -42,8 +42,8 @@ def good_files(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def tiny_model(good_files, tiny_trunk):
-    return fit_tiny(good_files, tiny_trunk, Rules(0.0005)).model
+def tiny_model(good_files, tiny_backbone):
+    return fit_tiny(good_files, tiny_backbone, Rules(0.0005)).model
 
 
 @pytest.fixture(scope="session")
@@ -53,7 +53,7 @@ def tiny_inspector(tiny_model):
 
 @pytest.fixture(scope="session")
 def real_model(good_files):
-    """The default preset on the pretrained trunk, which this downloads."""
+    """The default preset on the pretrained backbone, which this downloads."""
     return fit(good_files, PRESETS["balanced"], Rules()).model
 
 

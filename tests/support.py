@@ -1,4 +1,4 @@
-"""Drawn images, a tiny untrained trunk, and ways to talk to real processes."""
+"""Drawn images, a tiny untrained backbone, and ways to talk to real processes."""
 
 import io
 import os
@@ -16,15 +16,15 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from models.detector import HeadsConfig
-from models.fitting.fit import fit
-from models.fitting.training import Training
-from models.paper.detector import PaperNetwork
-from models.paper.learner import Schedule
-from models.presets import FeaturePreset, PaperPreset
-from models.rules import Rules
-from models.synthetic import flange
-from models.tiling import Tiling
+from models.detectors.features import HeadsConfig
+from models.detectors.paper import PaperConfig
+from models.heads.training_set import Training
+from models.images.synthetic import flange
+from models.images.tiling import Tiling
+from models.scoring.rules import Rules
+from models.training.fit import fit
+from models.training.paper_learner import Schedule
+from models.training.presets import FeaturePreset, PaperPreset
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT.parent / "shared" / "data"
@@ -32,13 +32,13 @@ needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the public image sets
 
 TINY = FeaturePreset(
     "tiny",
-    Tiling(cells=64, min_side=4),
-    taps=(0, 1),
+    Tiling(patches=64, min_side=4),
+    layers=(0, 1),
     heads=HeadsConfig(features=24, hidden=16, latent=6, directions=8, centres=200, layouts=16),
     training=Training(vae_steps=30, svdd_steps=5),
 )
 NARROW_PAPER = PaperPreset(
-    network=PaperNetwork(hidden=32, vae_channels=4, resnet_channels=4, svdd_widths=(8, 2)),
+    network=PaperConfig(hidden=32, vae_channels=4, resnet_channels=4, svdd_widths=(8, 2)),
     schedule=Schedule(6, 2, 2, batch=8),
 )
 
@@ -67,7 +67,7 @@ def good(seed):
 
 
 def stained(seed):
-    """A defect gross enough for the untrained trunk, at x 240 to 290 and y 100 to 150."""
+    """A defect gross enough for the untrained backbone, at x 240 to 290 and y 100 to 150."""
     pixels = flange(1000 + seed)
     pixels[100:150, 240:290] = (200, 30, 30)
     return encode(pixels, "JPEG", quality=92)
@@ -82,7 +82,7 @@ def write_images(folder, images, suffix=".png"):
     return files
 
 
-def write_tiny_trunk(file, width=16, depth=12):
+def write_tiny_backbone(file, width=16, depth=12):
     """Random weights, named as in timm's DINOv2."""
     generator = torch.Generator().manual_seed(0)
 
@@ -110,9 +110,9 @@ def write_tiny_trunk(file, width=16, depth=12):
     return file
 
 
-def fit_tiny(files, trunk, rules=None, tiling=TINY.tiling, **options):
+def fit_tiny(files, backbone, rules=None, tiling=TINY.tiling, **options):
     preset = replace(TINY, tiling=tiling)
-    return fit(files, preset, rules or Rules(), trunk_weights=trunk, device="cpu", **options)
+    return fit(files, preset, rules or Rules(), backbone_weights=backbone, device="cpu", **options)
 
 
 def gyroscan(*arguments, home, check=True, env=None):

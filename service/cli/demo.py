@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from service.cli.shared import TrunkWeights, progress
+from service.cli.shared import BackboneWeights, progress
 from service.store import Store
 
 GOOD_PARTS = 60
@@ -12,15 +12,15 @@ GOOD_PARTS = 60
 
 def demo(
     out: Annotated[Path, typer.Option(help="Where the pictures go.")] = Path("gyroscan-demo"),
-    trunk_weights: TrunkWeights = None,
+    backbone_weights: BackboneWeights = None,
 ) -> None:
     """Draw parts, fit a model, serve it, and inspect a good and a scratched one."""
     from PIL import Image
 
-    from models.fitting.fit import fit
-    from models.presets import PRESETS
-    from models.rules import Rules
-    from models.synthetic import flange
+    from models.images.synthetic import flange
+    from models.scoring.rules import Rules
+    from models.training.fit import fit
+    from models.training.presets import PRESETS
     from service.launch import served
 
     (out / "good").mkdir(parents=True, exist_ok=True)
@@ -29,7 +29,7 @@ def demo(
         Image.fromarray(flange(seed)).save(file, quality=92)
     typer.echo(f"Drew {GOOD_PARTS} good flanges in {out / 'good'}.")
     fitted = fit(
-        files, PRESETS["balanced"], Rules(), trunk_weights=trunk_weights, progress=progress
+        files, PRESETS["balanced"], Rules(), backbone_weights=backbone_weights, progress=progress
     )
 
     # A store of its own: one more model in the user's would change what `gyroscan serve` loads.

@@ -17,27 +17,27 @@ def disc(
     """Draw images as points on the Poincaré disc, coloured by their folders."""
     import numpy as np
 
-    from models import exploring
-    from models.datasets import image_files
-    from models.inspection import Inspector
+    from models.analysis import latent_space
+    from models.images.datasets import image_files
+    from models.inspector import Inspector
     from service.settings import load_settings
 
     model, files = Store().find(name).load(), [file for path in paths for file in image_files(path)]
     results = Inspector(model, load_settings().device).inspect_files(files)
     vae, svdd, tiled = [], [], False
     for result in progress(results, "Embedding", len(files)):
-        reading = or_raise(result).reading
-        vae.append(reading.arrays["sp_vae_embedding"])
-        svdd.append(reading.arrays["svdd_embedding"])
-        tiled |= len(model.spec.tiling.plan(reading.width, reading.height).places) > 1
+        output = or_raise(result).output
+        vae.append(output.arrays["sp_vae_embedding"])
+        svdd.append(output.arrays["svdd_embedding"])
+        tiled |= len(model.spec.tiling.plan(output.width, output.height).places) > 1
     if umap:
-        drawn = exploring.hyperbolic_umap(np.stack(vae), model.spec.network.curvature)
+        drawn = latent_space.hyperbolic_umap(np.stack(vae), model.spec.network.curvature)
     else:
-        drawn = exploring.true_disc(model, np.stack(svdd), tiled) or exploring.Disc(
+        drawn = latent_space.true_disc(model, np.stack(svdd), tiled) or latent_space.Disc(
             model.spec.projection(np.stack(vae)), "The SP-VAE, by the model's stored projection"
         )
     folders = [typer.format_filename(file.parent.name) for file in files]
-    exploring.disc_figure(drawn, folders).savefig(out, dpi=110)
+    latent_space.disc_figure(drawn, folders).savefig(out, dpi=110)
     typer.echo(f"{drawn.caption}: {out}")
 
 
@@ -45,8 +45,8 @@ def interpolate(name: Reference, start: Path, end: Path, out: Png) -> None:
     """Decode ten points between two images: the geodesic above, the straight line below."""
     from PIL import Image
 
-    from models.datasets import opened
-    from models.exploring import interpolation
+    from models.analysis.latent_space import interpolation
+    from models.images.datasets import opened
     from models.images.photo import Photo
 
     photos = []

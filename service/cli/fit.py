@@ -7,12 +7,12 @@ import typer
 
 from models.errors import GyroscanError
 from service.cli.refit import earlier_model, with_earlier_work
-from service.cli.shared import Fresh, TrunkWeights, announce, progress
+from service.cli.shared import BackboneWeights, Fresh, announce, progress
 from service.store import Store, check_name
 
 if TYPE_CHECKING:
-    from models.fitting.fit import Fitted
-    from models.model import Spec
+    from models.storage.model import Spec
+    from models.training.fit import Fitted
 
 
 def fit(
@@ -47,7 +47,7 @@ def fit(
     keep_outliers: Annotated[
         bool, typer.Option("--keep-outliers", help="Trust images that look defective, too.")
     ] = False,
-    trunk_weights: TrunkWeights = None,
+    backbone_weights: BackboneWeights = None,
     seed: Annotated[
         int, typer.Option(min=0, help="The same seed and images give the same model.")
     ] = 0,
@@ -67,16 +67,16 @@ def fit(
     fresh: Fresh = False,
 ) -> None:
     """Fit and calibrate a model on good images alone, and store it as a new version."""
-    from models.datasets import good_images
+    from models.images.datasets import good_images
     from service.settings import load_settings
 
     check_name(name)
     files, device = good_images(good_dir), load_settings().device
 
-    from models.fitting.fit import fit as fit_model
-    from models.paper.learner import Schedule
-    from models.presets import PAPER, PRESETS, Preset
-    from models.rules import Rules
+    from models.scoring.rules import Rules
+    from models.training.fit import fit as fit_model
+    from models.training.paper_learner import Schedule
+    from models.training.presets import PAPER, PRESETS, Preset
 
     chosen: Preset = PRESETS.get(preset, PAPER)
     if preset != "paper" and (epochs or resume or restart):
@@ -90,7 +90,7 @@ def fit(
         files,
         chosen.adapted(smallest_defect, curvature),
         rules,
-        trunk_weights=trunk_weights,
+        backbone_weights=backbone_weights,
         bit_depth=bit_depth,
         device=device,
         seed=seed,

@@ -10,7 +10,7 @@ from models.errors import BadModel, GyroscanError
 from service.store import Store
 
 if TYPE_CHECKING:
-    from models.model import Model
+    from models.storage.model import Model
 
 
 def earlier_model(name: str, fresh: bool) -> "Model | None":
@@ -27,8 +27,8 @@ def earlier_model(name: str, fresh: bool) -> "Model | None":
 
 
 def with_earlier_work(model: "Model", earlier: "Model", rate_given: bool, device: str) -> "Model":
-    from models import teaching
-    from models.presets import PAPER, PRESETS
+    from models.training import teaching
+    from models.training.presets import PAPER, PRESETS
 
     old, new = earlier.spec, model.spec
     rules = old.rules

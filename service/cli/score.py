@@ -15,7 +15,7 @@ def score(
     as_json: AsJson = False,
 ) -> None:
     """Inspect images without a server. Exits with 1 if a file could not be read."""
-    from models.datasets import image_files
+    from models.images.datasets import image_files
 
     version = Store().find(name)
     files = [file for path in paths for file in image_files(path)]
@@ -51,8 +51,8 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Measure a model on a labelled set in the MVTec layout."""
-    from models import evaluation
-    from models.datasets import labelled_set
+    from models.analysis import evaluation
+    from models.images.datasets import labelled_set
 
     version, items = Store().find(name), labelled_set(set_dir)
     if not all(item.masks for item in items if item.defective):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from models.errors import GyroscanError
-from service.cli.shared import TrunkWeights, announce, progress
+from service.cli.shared import BackboneWeights, announce, progress
 from service.store import Store, replacing
 
 if TYPE_CHECKING:
@@ -34,12 +34,12 @@ def segment(
         int, typer.Option(min=0, max=255, help="Wide areas brighter than this are glass, label 0.")
     ] = 220,
     spacing: Annotated[float, typer.Option(min=0.001, help="Pixels from slice to slice.")] = 1,
-    trunk_weights: TrunkWeights = None,
+    backbone_weights: BackboneWeights = None,
 ) -> None:
     """Divide tissue into regions without labels. For research, not for diagnosis."""
-    from models import pictures
-    from models.datasets import image_files, opened
+    from models.images.datasets import image_files, opened
     from models.images.photo import Photo
+    from models.scoring import pictures
 
     files = [
         file for path in _in_order(images) for file in sorted(image_files(path), key=_numbered)
@@ -52,11 +52,11 @@ def segment(
         Store().require_room_for(name, segmenter=True)
     out.parent.mkdir(parents=True, exist_ok=True)
 
-    from models.segmentation.segmenter import Segmenter
+    from models.pathology.segmenter import Segmenter
 
     if clusters:
         with opened(files[len(files) // 2]) as data:
-            segmenter = Segmenter.learn(Photo(data), clusters, paper, background, trunk_weights)
+            segmenter = Segmenter.learn(Photo(data), clusters, paper, background, backbone_weights)
     else:
         segmenter = Store().find(str(model)).load_segmenter()
 

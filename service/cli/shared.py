@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 if TYPE_CHECKING:
-    from models.inspection import Inspector
+    from models.inspector import Inspector
     from service.store import Version
 
 Reference = Annotated[
@@ -18,13 +18,14 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
 Fresh = Annotated[
     bool, typer.Option("--fresh", help="Keep no rules or lessons of this name's earlier version.")
 ]
-TrunkWeights = Annotated[
+BackboneWeights = Annotated[
     Path | None,
     typer.Option(
+        "--trunk-weights",
         envvar="GYROSCAN_TRUNK_WEIGHTS",
         exists=True,
         dir_okay=False,
-        help="The trunk's model.safetensors, where there is no network.",
+        help="The backbone's model.safetensors, where there is no network.",
     ),
 ]
 
@@ -55,7 +56,7 @@ def progress(items: Iterable[Any], label: str, total: int) -> Iterable[Any]:
 
 
 def inspector_for(version: "Version") -> "Inspector":
-    from models.inspection import Inspector
+    from models.inspector import Inspector
     from service.settings import load_settings
 
     return Inspector(version.load(), load_settings().device)

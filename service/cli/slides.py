@@ -12,7 +12,7 @@ import typer
 from models.errors import GyroscanError
 from service.cli.fit import keep
 from service.cli.refit import earlier_model, with_earlier_work
-from service.cli.shared import Fresh, Reference, TrunkWeights, inspector_for, progress
+from service.cli.shared import BackboneWeights, Fresh, Reference, inspector_for, progress
 from service.store import Store
 
 app = typer.Typer(
@@ -34,7 +34,7 @@ def _write_tiles(
     files: Sequence[Path], out: Path, tile: int, microns: float | None, most: int | None
 ) -> tuple[list[Path], float | None]:
     """Returns the tiles and their resolution, which the first slide sets for the rest."""
-    from models.slides import Slide
+    from models.pathology.slides import Slide
 
     out.mkdir(parents=True, exist_ok=True)
     written = []
@@ -66,15 +66,15 @@ def fit(
     tile: TileSide = 256,
     mpp: Microns = None,
     most: Annotated[int, typer.Option(min=4, help="Tiles to draw from the slides.")] = 1000,
-    trunk_weights: TrunkWeights = None,
+    backbone_weights: BackboneWeights = None,
     fresh: Fresh = False,
 ) -> None:
     """Fit a model on tiles of slides that hold only normal tissue."""
     earlier = earlier_model(name, fresh)
 
-    from models.fitting.fit import fit as fit_model
-    from models.presets import PRESETS
-    from models.rules import Rules
+    from models.scoring.rules import Rules
+    from models.training.fit import fit as fit_model
+    from models.training.presets import PRESETS
     from service.settings import load_settings
 
     with TemporaryDirectory(prefix="gyroscan-") as folder:
@@ -83,7 +83,7 @@ def fit(
             files,
             PRESETS[preset],
             Rules(),
-            trunk_weights=trunk_weights,
+            backbone_weights=backbone_weights,
             device=load_settings().device,
             keep_outliers=True,  # Rare normal structures are expected.
             progress=progress,
@@ -102,7 +102,8 @@ def score(
     mpp: Microns = None,
 ) -> None:
     """Score a slide into a heat map and GeoJSON regions."""
-    from models import pictures, slides
+    from models.pathology import slides
+    from models.scoring import pictures
 
     inspector = inspector_for(Store().find(name))
     spec = inspector.spec

@@ -43,10 +43,10 @@ def rules(
     ] = None,
 ) -> None:
     """Store a version with other rules, without fitting again. Rules that are not named stay."""
-    from models.datasets import opened
+    from models.images.datasets import opened
     from models.images.photo import Photo
-    from models.rules import MOST_FORGIVEN, zones_from
-    from models.teaching import passing_defects
+    from models.scoring.rules import MOST_FORGIVEN, zones_from
+    from models.training.teaching import passing_defects
     from service.settings import load_settings
 
     if false_reject_rate is not None and threshold is not None:
@@ -98,7 +98,7 @@ def teach(
 
     A file named STEM_mask.png beside a bad image says where its defect is.
     """
-    from models.datasets import defect_pixels, good_images, image_files, masks_beside, opened
+    from models.images.datasets import defect_pixels, good_images, image_files, masks_beside, opened
     from models.images.photo import Photo
 
     version, files, bad = version_to_change(name), [], None
@@ -113,7 +113,7 @@ def teach(
     if not files:
         raise GyroscanError("name images after --good or --bad")
 
-    from models import teaching
+    from models.training import teaching
     from service.settings import load_settings
 
     new = []
@@ -144,12 +144,12 @@ def report(
     out: Annotated[str | None, typer.Option(help="[default: NAME-report.html]")] = None,
 ) -> None:
     """Write a commissioning report as one HTML page."""
-    from models.datasets import labelled_set
+    from models.images.datasets import labelled_set
 
     version, items = Store().find(name), labelled_set(set_dir) if set_dir else []
     file = output_file(out, f"{version.name}-report.html")
 
-    from models.report.page import render
+    from models.analysis.report.page import render
     from service.settings import load_settings
 
     page = render(str(version), version.load(), items, load_settings().device, progress)

@@ -17,8 +17,8 @@ import numpy as np
 
 from loadtests.load import Client, Reply, back_to_back, unseen
 from loadtests.rig import haproxy, metric, workers
-from models import checkpoint
-from models.rules import Rules
+from models.scoring.rules import Rules
+from models.storage import checkpoint
 from service.launch import served
 from service.store import Store
 from tests.support import ROOT, decode, encode, eventually, good, require, stained, verdict

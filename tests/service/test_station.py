@@ -21,9 +21,9 @@ from playwright.sync_api import expect, sync_playwright
 
 from loadtests.load import unseen
 from loadtests.rig import metric
-from models.disturbances import lit
-from models.rules import Rules
-from models.synthetic import flange
+from models.images.disturbances import lit
+from models.images.synthetic import flange
+from models.scoring.rules import Rules
 from service.launch import free_port, served
 from service.store import Store
 from tests.support import ROOT, encode, eventually, fit_tiny, good, require, stained, verdict
@@ -113,12 +113,12 @@ def test_the_docs_page_lists_the_routes(page, server):
 
 
 def test_the_report_shows_planted_defects_and_mistakes(
-    page, run, store, good_files, tiny_trunk, tmp_path
+    page, run, store, good_files, tiny_backbone, tmp_path
 ):
     planted = [tmp_path / MARKUP, tmp_path / "scratch.png"]
     planted[0].write_bytes(encode(cv2.circle(flange(76), (190, 90), 40, (0, 0, 255), -1)))
     planted[1].write_bytes(encode(cv2.line(flange(77), (80, 150), (150, 300), (0, 200, 0), 30)))
-    store.add("planted", fit_tiny([*good_files, *planted], tiny_trunk, Rules(0.0005)).model)
+    store.add("planted", fit_tiny([*good_files, *planted], tiny_backbone, Rules(0.0005)).model)
     for name, image in {
         "good/a.jpg": good(0),
         "good/b.jpg": stained(5),

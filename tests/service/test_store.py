@@ -8,12 +8,12 @@ from tempfile import TemporaryDirectory
 import pytest
 from PIL import Image
 
-from models import checkpoint
 from models.errors import BadModel, GyroscanError, UnknownModel
-from models.fusion import raw_scores
-from models.inspection import Inspector
-from models.model import Model
-from models.teaching import lessons_of
+from models.inspector import Inspector
+from models.scoring.fusion import raw_scores
+from models.storage import checkpoint
+from models.storage.model import Model
+from models.training.teaching import lessons_of
 from service.store import Store
 from tests.support import ROOT, encode
 
@@ -144,8 +144,8 @@ def test_a_model_of_a_released_format_opens_and_scores_the_same(folder):
         assert result.verdict == wanted["verdict"]
         for field in ("score", "threshold", "p_value"):
             assert getattr(result, field) == pytest.approx(wanted[field], rel=1e-2, abs=1e-2)
-        assert raw_scores(result.reading.arrays) == pytest.approx(wanted["heads"], rel=1e-2)
-        embedding = result.reading.arrays["sp_vae_embedding"].tolist()
+        assert raw_scores(result.output.arrays) == pytest.approx(wanted["heads"], rel=1e-2)
+        embedding = result.output.arrays["sp_vae_embedding"].tolist()
         assert embedding == pytest.approx(wanted["embedding"], abs=1e-3)
 
 

@@ -1,0 +1,1 @@
+"""Tools that measure a fitted model and draw pictures of it."""

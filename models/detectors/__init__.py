@@ -1,0 +1,1 @@
+"""Whole networks: tiles in, anomaly maps and embeddings out."""

@@ -1,1 +1,0 @@
-"""From a folder of good images to a calibrated model."""

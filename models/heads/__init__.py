@@ -1,0 +1,1 @@
+"""Small models that are fitted to one product. One file holds one head."""

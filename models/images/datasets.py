@@ -1,0 +1,177 @@
+"""Finding images, labels and masks in folders as people keep them."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from models.errors import BadFolder, UnreadableImage, naming
+from models.images.folder_names import holds_defects, holds_good_parts, holds_masks
+from models.images.formats import SUFFIXES
+from models.images.painted import marked_pixels
+from models.images.photo import Photo
+
+_CLUTTER = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
+# Never skipped in silence: reading one fails with its name.
+_UNSUPPORTED = {".gif", ".heic", ".heif", ".avif", ".jxl", ".jp2", ".dng", ".cr2", ".nef"}
+_MASK_ENDING = re.compile(r"[-_. ](mask|gt|label)([-_ ]?\d+)?$")
+
+
+def image_files(path: Path) -> list[Path]:
+    """The file itself, or every image below a folder but masks beside their images, in order."""
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        raise BadFolder(f"{path} does not exist")
+    files, _ = _images_and_masks(_walk(path))
+    if not files:
+        raise BadFolder(f"{path} holds no images (JPEG, PNG, BMP, TIFF, PGM/PPM or WebP)")
+    return files
+
+
+def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    if (real := folder.resolve()) in above:  # A link back up the tree.
+        return
+    for entry in os.scandir(folder):
+        path = Path(entry.path)
+        if entry.name.startswith(_CLUTTER):
+            continue
+        if entry.is_dir():
+            yield from _walk(path, above | {real})
+        elif path.suffix.lower() in SUFFIXES | _UNSUPPORTED:
+            yield path
+
+
+def _key(file: Path) -> Path:
+    return file.with_name(file.stem.lower())
+
+
+def _owners(mask: Path) -> list[Path]:
+    """Keys of the images that a mask may belong to: a_mask.png and a.jpg_mask.png to a.jpg."""
+    name = _MASK_ENDING.sub("", mask.stem.lower())
+    return [mask.parent / name, mask.parent / Path(name).stem]
+
+
+def _images_and_masks(files: Iterable[Path]) -> tuple[list[Path], dict[Path, list[Path]]]:
+    """Sets apart the masks that lie beside their images, by the key of the image."""
+    files = sorted(files)
+    keys, images, masks = set(map(_key, files)), [], defaultdict(list)
+    for file in files:
+        owners = _owners(file) if _MASK_ENDING.search(file.stem.lower()) else []
+        if owner := next((key for key in owners if key in keys), None):
+            masks[owner].append(file)
+        else:
+            images.append(file)
+    return images, masks
+
+
+def masks_beside(image: Path) -> list[Path]:
+    """The masks in the image's own folder, such as STEM_mask.png."""
+    stem = image.stem.lower()
+    near = (file for file in image.parent.iterdir() if file.name.lower().startswith(stem))
+    return _images_and_masks(f for f in near if f.suffix.lower() in SUFFIXES)[1][_key(image)]
+
+
+def good_images(root: Path) -> list[Path]:
+    """The images to fit on. Refuses a folder that, by its names, also holds defects."""
+    files = image_files(root)
+    inner = {root / folder for file in files for folder in file.relative_to(root).parents[:-1]}
+    folders = sorted(inner if root.is_dir() else ())
+    good = [folder for folder in folders if holds_good_parts(folder.name)]
+    # Beside ok/, a folder of another name is a kind of defect; beside train/, test/ holds some.
+    labelled = {folder.parent for folder in good if "false" not in folder.name.lower()}
+    split = {folder.parent for folder in folders if folder.name.lower() == "train"}
+    for folder in folders:
+        if (
+            holds_defects(folder.name)
+            or holds_masks(folder.name)
+            or (folder.parent in labelled and folder not in good)
+            or (folder.parent in split and folder.name.lower() == "test")
+        ):
+            best = [one for one in good if one.parent.name.lower() == "train"] or good
+            best = best or [parent / "train" for parent in split]
+            advice = " or ".join(map(str, best[:3])) or "a folder of good parts alone"
+            raise BadFolder(f"{folder} may hold defects, to judge by the names: fit on {advice}")
+    return files
+
+
+@contextmanager
+def opened(file: Path) -> Iterator[bytes]:
+    """Yields the file's bytes, and puts its name in any error about them."""
+    with naming(file):
+        try:
+            data = file.read_bytes()
+        except OSError as error:
+            raise UnreadableImage(error.strerror) from None
+        yield data
+
+
+def defect_pixels(masks: Sequence[Path], shape: tuple[int, ...]) -> np.ndarray:
+    """All that the masks of one image mark."""
+    marked = np.zeros(shape, bool)
+    for file in masks:
+        with opened(file) as data:
+            photo = Photo(data)
+            if (photo.height, photo.width) != shape:
+                raise BadFolder(f"it is not the size of its image, {shape[1]} x {shape[0]} px")
+            marked |= marked_pixels(photo)
+    return marked
+
+
+@dataclass(frozen=True)
+class Labelled:
+    file: Path
+    defective: bool
+    masks: tuple[Path, ...]
+
+
+def labelled_set(root: Path) -> list[Labelled]:
+    """The images of test/good and test/KIND, each with its masks."""
+    test = root / "test"
+    if not test.is_dir():
+        raise BadFolder(f"{root} has no test folder: expected test/good and test/KIND")
+    # Each mask that has a folder of masks, with the place that it would have among the images.
+    places = {
+        mask: test / mask.relative_to(folder)
+        for folder in root.iterdir()
+        if folder.is_dir() and holds_masks(folder.name)
+        for mask in _walk(folder)
+    }
+    files = list(_walk(test))
+    for file in files:
+        folders = file.relative_to(test).parts[:-1]
+        if any(map(holds_masks, folders)):
+            places[file] = test.joinpath(*(f for f in folders if not holds_masks(f)), file.name)
+    images, masks = _images_and_masks(file for file in files if file not in places)
+    if not images:
+        raise BadFolder(f"{test} holds no images")
+
+    keys, strays = set(map(_key, images)), []
+    for mask, place in sorted(places.items()):
+        own_folder = place.parent.with_name(place.parent.name.lower())
+        if owner := next((k for k in (own_folder, *_owners(place)) if k in keys), None):
+            masks[owner].append(mask)
+        else:
+            strays.append(mask)
+    items = [Labelled(file, _defective(file, test), tuple(masks[_key(file)])) for file in images]
+    if strays and not any(item.masks for item in items):
+        raise BadFolder(
+            f"{strays[0]} belongs to no test image: the mask of test/KIND/STEM.png is "
+            "ground_truth/KIND/STEM_mask.png, or the files in ground_truth/KIND/STEM/"
+        )
+    return items
+
+
+def _defective(file: Path, test: Path) -> bool:
+    folders = file.relative_to(test).parts[:-1]
+    if not folders:
+        raise BadFolder(f"{file} has no label: move it to test/good or test/KIND")
+    for name in folders:
+        if holds_good_parts(name) or holds_defects(name):
+            return holds_defects(name)
+    return True

@@ -1,0 +1,144 @@
+"""Lays a grid of patches over a frame and cuts it into overlapping tiles. Knows no model."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from models.errors import ImageTooLarge
+
+MAX_PATCHES = 500_000
+GLANCE = 8
+DEFECT = 7  # In the network's pixels, the smallest that is found: half a patch of the backbone.
+
+
+@dataclass(frozen=True)
+class Span:
+    """A tile's patches along one axis. It speaks for those that are more central in it."""
+
+    start: int
+    stop: int
+    own_start: int
+    own_stop: int
+    frame: int
+
+    def in_frame(self, points: int = 1) -> slice:
+        """Its own patches in a map of the frame with that many points to a patch."""
+        return slice(points * self.own_start, points * self.own_stop)
+
+    def in_tile(self, points: int = 1) -> slice:
+        return slice(points * (self.own_start - self.start), points * (self.own_stop - self.start))
+
+
+@lru_cache(maxsize=1024)
+def shares(span: Span, bands: int) -> np.ndarray:
+    """[bands, patches]: what each patch of the tile adds to the mean of each band of the frame."""
+    patches, edges = (
+        np.arange(span.start, span.stop),
+        np.linspace(0, span.frame, bands + 1)[:, None],
+    )
+    overlap = (np.minimum(patches + 1, edges[1:]) - np.maximum(patches, edges[:-1])).clip(0)
+    owned = (patches >= span.own_start) & (patches < span.own_stop)
+    return (overlap * owned * bands / span.frame).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Tile:
+    pixels: np.ndarray  # [height, width, 3] uint8
+    rows: Span
+    columns: Span
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How one frame is resized and cut. Nothing is cropped or padded."""
+
+    width: int
+    height: int
+    patch_size: int
+    rows: int
+    columns: int
+    places: list[tuple[Span, Span]]
+
+    @property
+    def shrink(self) -> int:
+        """How far the decoder may reduce the frame before any tile would lose detail."""
+        spare = min(self.width / self.columns, self.height / self.rows) / self.patch_size
+        return next(factor for factor in (8, 4, 2, 1) if factor <= max(spare, 1))
+
+    @property
+    def smallest_defect(self) -> float:
+        return DEFECT * self.width / self.columns / self.patch_size
+
+    def blank_tile(self) -> Tile:
+        rows, columns = self.places[0]
+        shape = rows.stop * self.patch_size, columns.stop * self.patch_size, 3
+        return Tile(np.zeros(shape, np.uint8), rows, columns)
+
+    def cut(self, image: Image.Image, index: int) -> Tile:
+        """One tile of the frame, which was decoded with this plan's `shrink`."""
+        rows, columns = self.places[index]
+        x, y = image.width / self.columns, image.height / self.rows
+        box = columns.start * x, rows.start * y, columns.stop * x, rows.stop * y
+        size = (
+            (columns.stop - columns.start) * self.patch_size,
+            (rows.stop - rows.start) * self.patch_size,
+        )
+        # Averaging, so that no hairline falls between samples.
+        how = cv2.INTER_AREA if min(x, y) > self.patch_size else cv2.INTER_CUBIC
+        tile = cv2.resize(np.asarray(image.crop(box)), size, interpolation=how)
+        if tile.ndim == 2:
+            tile = cv2.cvtColor(tile, cv2.COLOR_GRAY2RGB)
+        return Tile(tile, rows, columns)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    patches: int  # A frame's budget, whatever its size and shape.
+    patch_size: int = 14  # Side of a patch in the network's pixels.
+    min_side: int = 6  # Cells across a thin part, even past the budget.
+    tile_side: int = 22  # A tile has at most this many patches, squared.
+    overlap: int = 4
+    max_zoom: float = 2.0  # Enlarging a small frame further shows nothing new.
+    fixed: bool = False  # Every tile is a full square, for a network that takes one size.
+    smallest_defect: float | None = None  # In the frame's pixels; raises the budget to suit.
+    aspects: tuple[float, float] | None = None  # Frames of other shapes get one glance, squashed.
+
+    def plan(self, width: int, height: int) -> Plan:
+        if self.aspects and not self.aspects[0] <= width / height <= self.aspects[1]:
+            (span,) = self._spans(GLANCE, GLANCE)
+            return Plan(width, height, self.patch_size, GLANCE, GLANCE, [(span, span)])
+        pitch = max(math.sqrt(width * height / self.patches), self.patch_size / self.max_zoom)
+        if self.smallest_defect:
+            pitch = min(
+                pitch, self.patch_size * max(self.smallest_defect / DEFECT, 1 / self.max_zoom)
+            )
+        # Rounding the short side first and the long side to match keeps patches square.
+        short, long = sorted((width, height))
+        least = self.tile_side if self.fixed else min(self.min_side, math.ceil(short / 4))
+        across = max(round(short / pitch), least)
+        along = round(across * long / short)
+        if across * along > MAX_PATCHES:
+            raise ImageTooLarge(
+                f"{width} x {height} px needs {across * along:,} patches, past the limit of "
+                f"{MAX_PATCHES:,}: fit with a larger --smallest-defect"
+            )
+        narrow = self._spans(across, self.tile_side)
+        wide = self._spans(along, self.tile_side**2 // narrow[0].stop)
+        rows, columns = (narrow, wide) if height <= width else (wide, narrow)
+        places = [(row, column) for row in rows for column in columns]
+        return Plan(width, height, self.patch_size, rows[0].frame, columns[0].frame, places)
+
+    def _spans(self, patches: int, longest: int) -> list[Span]:
+        """The fewest equal spans that cover the patches and overlap enough."""
+        count = max(1, math.ceil((patches - self.overlap) / (longest - self.overlap)))
+        length = (
+            longest if self.fixed else math.ceil((patches + (count - 1) * self.overlap) / count)
+        )
+        starts = [round(i * (patches - length) / max(count - 1, 1)) for i in range(count)]
+        seams = [0, *((a + length + b) // 2 for a, b in pairwise(starts)), patches]
+        return [Span(s, s + length, seams[i], seams[i + 1], patches) for i, s in enumerate(starts)]

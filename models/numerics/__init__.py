@@ -1,0 +1,1 @@
+"""Fast matrix products, and the linear algebra that fitting needs."""

@@ -1,0 +1,30 @@
+"""The main directions of a set of features, and a few points that cover it."""
+
+import torch
+from torch import Tensor
+
+from models.numerics.dense import product
+
+CHUNK = 4096
+
+
+def spectrum(x: Tensor, floor: float) -> tuple[Tensor, Tensor]:
+    """Variances about zero, rising and raised by `floor` of their mean, and their axes as rows."""
+    moments = torch.zeros(x.shape[1], x.shape[1])
+    for part in x.split(CHUNK):
+        columns = part.float().T.contiguous()
+        moments += product(columns, columns)
+    variances, axes = torch.linalg.eigh(moments.double() / max(len(x), 1))
+    return (variances.clamp_min(0) + floor * variances.mean() + 1e-8).float(), axes.T.float()
+
+
+def farthest_points(x: Tensor, count: int) -> list[int]:
+    """Greedy cover of x, searched in a random projection that fits the CPU's cache."""
+    points = product(torch.randn(64, x.shape[1]), x)
+    norms = points.square().sum(0)
+    nearest, chosen = torch.full_like(norms, torch.inf), [0]
+    while len(chosen) < count:
+        last = chosen[-1]
+        gaps = torch.addmv(norms + norms[last], points.T, points[:, last], alpha=-2)
+        chosen.append(int(torch.minimum(nearest, gaps, out=nearest).numpy().argmax()))
+    return chosen

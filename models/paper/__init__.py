@@ -1,1 +1,0 @@
-"""The manifold paper's own networks, trained on pixels."""

@@ -1,0 +1,1 @@
+"""Whole slides and tissue segmentation. For research, not for diagnosis."""

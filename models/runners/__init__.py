@@ -1,0 +1,1 @@
+"""Runs a detector on one kind of device. One file holds one runner."""

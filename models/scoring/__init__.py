@@ -1,0 +1,1 @@
+"""From a frame to its anomaly maps, and from those to a score and a mask."""

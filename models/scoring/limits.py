@@ -1,0 +1,88 @@
+"""Which frames a model can judge at all. The limits lie far outside the training images."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from models.images.tiling import Tiling
+from models.scoring.frames import STATISTICS, NetworkOutput
+
+ASPECT_SLACK = 1.2
+
+
+@dataclass(frozen=True)
+class ImageStats:
+    """What a frame looks like, whatever the part in it."""
+
+    brightness: float
+    glare: float
+    focus: float  # Fine detail over contrast, so that light does not change it.
+    aspect: float
+    patches: int
+
+    @classmethod
+    def of(cls, output: NetworkOutput) -> "ImageStats":
+        s = dict(zip(STATISTICS, output.arrays["statistics"].tolist(), strict=True))
+        focus = s["sharpness"] / max(s["contrast"], 1)
+        aspect = output.width / output.height
+        return cls(s["brightness"], s["glare"], focus, aspect, output.arrays["sp_vae"].size)
+
+
+def fewest_pixels(sizes: Sequence[Sequence[int]], tiling: Tiling) -> int:
+    """Below this, a frame shows the network less detail than the training images did."""
+    (width, height), largest = min(sizes, key=math.prod), max(map(math.prod, sizes))
+    smallest, plan = width * height, tiling.plan(width, height)
+    # Where sizes vary and few were seen, smaller ones are to come.
+    slack = 1.3 * (largest / smallest) ** min(0.5, 8 / len(sizes))
+    # The network may need fewer pixels, but under a third of the side a camera loses detail itself.
+    return round(
+        min(smallest / slack, max(plan.rows * plan.columns * plan.patch_size**2, smallest / 9))
+    )
+
+
+@dataclass(frozen=True)
+class Limits:
+    darkest: float
+    most_glare: float
+    least_focus: float
+    aspects: tuple[float, float]
+    fewest_patches: int
+    fewest_pixels: int
+
+    @classmethod
+    def around(
+        cls, looks: Sequence[ImageStats], sizes: Sequence[tuple[int, int]], tiling: Tiling
+    ) -> "Limits":
+        glare = max(look.glare for look in looks)
+        narrowest, widest = min(look.aspect for look in looks), max(look.aspect for look in looks)
+        slack = ASPECT_SLACK * (widest / narrowest) ** 0.5  # Where shapes vary, more are to come.
+        return cls(
+            darkest=0.35 * min(look.brightness for look in looks),
+            most_glare=glare + 0.3,
+            least_focus=0.3 * min(look.focus for look in looks),
+            aspects=(narrowest / slack, widest * slack),
+            fewest_patches=min(look.patches for look in looks) // 2,
+            fewest_pixels=fewest_pixels(sizes, tiling),
+        )
+
+    @property
+    def one_shape(self) -> bool:
+        """Whether the training images all had the same aspect ratio."""
+        return self.aspects[1] / self.aspects[0] < 1.05 * ASPECT_SLACK**2
+
+    def fault(self, output: NetworkOutput) -> str | None:
+        look, (narrowest, widest) = ImageStats.of(output), self.aspects
+        if not narrowest <= look.aspect <= widest:
+            return (
+                f"wrong shape: the frame's width is {look.aspect:.2f} times its height, "
+                f"and the model takes {narrowest:.2f} to {widest:.2f}"
+            )
+        if look.patches < self.fewest_patches or output.width * output.height < self.fewest_pixels:
+            return "too small: the frame has far fewer pixels than the model was fitted on"
+        if look.brightness < self.darkest:
+            return f"too dark: brightness is {look.brightness:.0f}, the limit {self.darkest:.0f}"
+        if look.glare > self.most_glare:
+            return f"glare: {look.glare:.0%} of the frame is white, the limit {self.most_glare:.0%}"
+        if look.focus < self.least_focus:
+            return f"blurred or blank: focus is {look.focus:.3f}, the limit {self.least_focus:.3f}"
+        return None

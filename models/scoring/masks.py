@@ -1,0 +1,107 @@
+"""From a heat map to the defect mask and its regions, which always agree to the pixel."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import cv2
+import numpy as np
+
+WORKING_PIXELS = 192 * 192
+OF_PEAK = 0.55  # A defect's edge, as a share of its own peak.
+CLEAR = 2.0  # Heat that marks a defect even beside a much stronger one.
+
+
+@dataclass(frozen=True)
+class Region:
+    box: tuple[int, int, int, int]  # x, y, width, height
+    area: int
+    peak: float
+
+
+class Mask:
+    """Drawn on a small raster whose pixels stand for blocks of the frame's, so that finding the
+    regions costs the same for any size of frame."""
+
+    def __init__(
+        self, heat: np.ndarray, width: int, height: int, rejected: bool, cut: float | None = None
+    ) -> None:
+        """Without a `cut`, each defect's edge is found from its own peak."""
+        self._heat, self._rejected, self._cut = heat, rejected, cut
+        self.width, self.height = width, height
+
+    @cached_property
+    def _edges(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where each row and column of the raster starts in the frame, and where the last ends."""
+        zoom = max(2, math.sqrt(WORKING_PIXELS / self._heat.size))
+        rows, columns = (
+            np.linspace(0, pixels, min(pixels, round(patches * zoom)) + 1).round().astype(int)
+            for patches, pixels in zip(self._heat.shape, (self.height, self.width), strict=True)
+        )
+        return rows, columns
+
+    @cached_property
+    def _found(self) -> tuple[np.ndarray, list[Region]]:
+        rows, columns = self._edges
+        size = len(columns) - 1, len(rows) - 1
+        if not self._rejected:
+            return np.zeros(size[::-1], np.uint8), []
+        if self._cut is None:
+            raster = _around_peaks(heat := cv2.resize(self._heat, size)).view(np.uint8)
+        else:
+            heat = cv2.resize(self._heat, size, interpolation=cv2.INTER_NEAREST_EXACT)
+            raster = (heat >= min(self._cut, heat.max())).view(np.uint8)
+        regions = []
+        for (y, x), island in _islands(raster):
+            ys, xs = rows[y.start : y.stop + 1], columns[x.start : x.stop + 1]
+            box = int(xs[0]), int(ys[0]), int(xs[-1] - xs[0]), int(ys[-1] - ys[0])
+            area = int(np.diff(ys) @ island @ np.diff(xs))
+            regions.append(Region(box, area, float(heat[y, x][island].max())))
+        return raster, sorted(regions, key=lambda region: -region.peak)
+
+    @property
+    def regions(self) -> list[Region]:
+        """The connected parts of the mask, worst first."""
+        return self._found[1] if self._rejected else []
+
+    def pixels(self) -> np.ndarray:
+        """uint8 [height, width]: 255 on defects and 0 elsewhere."""
+        rows, columns = self._edges
+        return (self._found[0] * 255).repeat(np.diff(columns), 1).repeat(np.diff(rows), 0)
+
+    def run_lengths(self) -> list[int]:
+        """COCO's counts: down each column in turn, starting with a run of zeros."""
+        rows, columns = self._edges
+        values = self._found[0].repeat(np.diff(columns), 1).T.ravel()
+        starts = (np.arange(self.width)[:, None] * self.height + rows[:-1]).ravel()
+        changes = starts[np.diff(values, prepend=0) != 0]
+        return np.diff([0, *changes, self.width * self.height]).tolist()
+
+    def heat(self) -> np.ndarray:
+        """float32 [height, width], whatever the verdict."""
+        return cv2.resize(self._heat, (self.width, self.height))
+
+
+def _around_peaks(heat: np.ndarray) -> np.ndarray:
+    """Each island above the lowest level is cut again at a share of its own peak."""
+    top, raster = float(heat.max()), np.zeros(heat.shape, bool)
+    for window, island in _islands(heat >= min(top, OF_PEAK * min(top, CLEAR))):
+        peak = float(heat[window][island].max())
+        if peak >= min(CLEAR, top - 0.15 * abs(top)):
+            raster[window] |= island & (heat[window] >= min(peak, OF_PEAK * peak))
+    return raster
+
+
+def _islands(raster: np.ndarray) -> list[tuple[tuple[slice, slice], np.ndarray]]:
+    left, top, width, height = cv2.boundingRect(raster.view(np.uint8))  # Most of it is empty.
+    if not width:
+        return []
+    inside = raster.view(np.uint8)[top : top + height, left : left + width]
+    _, labels, boxes, _ = cv2.connectedComponentsWithStats(inside)
+    return [
+        (
+            (slice(top + y, top + y + h), slice(left + x, left + x + w)),
+            labels[y : y + h, x : x + w] == label,
+        )
+        for label, (x, y, w, h, _) in enumerate(boxes[1:].tolist(), 1)
+    ]

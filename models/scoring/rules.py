@@ -1,0 +1,91 @@
+"""What the engineer decides. Changing it needs no refit, and no new pass over a cached frame."""
+
+import base64
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import cv2
+import numpy as np
+
+from models.detectors.paper import PIXEL_MAPS, Localisation
+from models.errors import GyroscanError
+from models.images.painted import marked_pixels
+from models.images.photo import Photo
+from models.scoring.fusion import Fusion, Maps
+from models.scoring.masks import Region
+from models.scoring.pictures import png
+
+ZONE_SIDE = 1024
+MOST_FORGIVEN = 0.15  # Of a frame: many specks together are a defect.
+
+
+@dataclass(frozen=True)
+class Rules:
+    false_reject_rate: float = 0.01
+    threshold: float | None = None  # Overrides the rate.
+    localisation: Localisation = "reconstruction"  # Which map the paper's network masks by.
+    ignore: str | None = None  # A PNG in base 64, white where nothing counts.
+    least_area: int = 0  # Of a region, in pixels of the training images.
+    mm_per_pixel: float | None = None
+    allow_repeats: bool = False  # One frame may come with several part ids.
+
+    def __post_init__(self) -> None:
+        if not 0 < self.false_reject_rate <= 0.5:
+            raise GyroscanError("the false-reject rate is a fraction above 0 and at most 0.5")
+        if not all(math.isfinite(value or 0) for value in (self.threshold, self.mm_per_pixel)):
+            raise GyroscanError("the threshold and the scale must be finite numbers")
+
+    @cached_property
+    def zones(self) -> np.ndarray | None:
+        """1 where nothing counts, at a resolution of its own."""
+        if not self.ignore:
+            return None
+        return np.asarray(Photo(base64.b64decode(self.ignore)).decode()) / np.float32(255)
+
+
+def zones_from(photo: Photo, frame_size: tuple[int, int]) -> str | None:
+    """The value of `Rules.ignore` for a mask image."""
+    if not math.isclose(photo.width / photo.height, frame_size[0] / frame_size[1], rel_tol=0.02):
+        raise GyroscanError(
+            "the mask must have the shape of the frames, {} x {}".format(*frame_size)
+        )
+    mask = marked_pixels(photo, may_surround=True)
+    if mask.mean() > 0.95:
+        raise GyroscanError("the mask would ignore the whole frame: paint only the zones white")
+    scale = min(1.0, ZONE_SIDE / max(mask.shape))
+    small = cv2.resize(
+        mask.view(np.uint8) * 255, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA
+    )
+    return base64.b64encode(png(small)).decode() if mask.any() else None
+
+
+def specks(
+    regions: Sequence[Region], least_area: float, width: int, height: int, margin: float
+) -> np.ndarray | None:
+    """Zones over the regions that are too small to count, with the patch that they spill into."""
+    small = [region.box for region in regions if region.area < least_area]
+    if not small:
+        return None
+    scale = min(1.0, ZONE_SIDE / max(width, height), 8 / margin)
+    zones = np.zeros((math.ceil(height * scale), math.ceil(width * scale)), np.float32)
+    for x, y, w, h in small:
+        corners = (scale * np.array([x - margin, y - margin, x + w + margin, y + h + margin])).clip(
+            0
+        )
+        left, top, right, bottom = corners.round().astype(int)
+        zones[top:bottom, left:right] = 1
+    return zones if zones.mean() <= MOST_FORGIVEN else None
+
+
+def without(maps: Maps, zones: np.ndarray, fusion: Fusion) -> dict[str, np.ndarray]:
+    """The maps with what lies in the zones set to the level of an ordinary patch."""
+    changed = dict(maps)
+    for name in maps.keys() & {*fusion.scales, *PIXEL_MAPS} - {"layout", "whole"}:
+        cover = cv2.resize(zones, maps[name].shape[::-1], interpolation=cv2.INTER_AREA)
+        # Patch maps keep every patch that is mostly outside the zones.
+        hidden = cover >= (0.1 if name == "positions" else 0.5)
+        ordinary = np.minimum(maps[name], fusion.floors.get(name, 0))
+        changed[name] = np.where(hidden, ordinary, maps[name])
+    return changed

@@ -1,1 +1,0 @@
-"""Unsupervised segmentation of tissue into regions."""

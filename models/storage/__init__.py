@@ -1,0 +1,1 @@
+"""The files of a stored model, and how older formats are read."""

@@ -1,0 +1,124 @@
+"""A fitted model as plain data: everything that inspecting needs, and what it was judged on."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import TypeAdapter
+from safetensors import numpy as numpy_files
+from safetensors import torch as torch_files
+
+from models.detectors.base import Detector, Tensors, restore
+from models.detectors.features import FeatureConfig
+from models.detectors.paper import PaperConfig
+from models.images.levels import Levels
+from models.images.tiling import Tiling
+from models.scoring.calibration import Calibration
+from models.scoring.disc import DiscProjection
+from models.scoring.fusion import Fusion
+from models.scoring.limits import Limits
+from models.scoring.rules import Rules
+from models.storage import checkpoint
+from models.storage.migrations import current_spec
+from models.storage.stored_names import spec_to_stored, weights_from_stored, weights_to_stored
+
+# Raise this when the same weights and bytes start to give another output: it empties caches.
+OUTPUT_VERSION = 2
+
+
+@dataclass(frozen=True)
+class Spec:
+    preset: str
+    images: int
+    frame_size: tuple[int, int]  # The commonest width and height in training.
+    levels: Levels
+    tiling: Tiling
+    network: FeatureConfig | PaperConfig
+    fusion: Fusion
+    calibration: Calibration
+    limits: Limits
+    rules: Rules
+    projection: DiscProjection
+    pixel_levels: dict[str, tuple[float, float]]  # Mean and deviation of the paper's pixel maps.
+    microns_per_pixel: float | None = None  # Of tiles from slides.
+
+    @property
+    def threshold(self) -> float:
+        if self.rules.threshold is not None:
+            return self.rules.threshold
+        return self.calibration.threshold(self.rules.false_reject_rate)
+
+    def pixel_size(self, width: int, height: int) -> float:
+        """The side of a pixel of such a frame, in pixels of the training images.
+
+        Where those had one shape, a frame of another size shows the same scene at another
+        resolution. Where they had many shapes, it is another cut from the same camera.
+        """
+        if not self.limits.one_shape:
+            return 1.0
+        ratios = self.frame_size[0] / width, self.frame_size[1] / height
+        return min(ratios, key=lambda ratio: abs(math.log(ratio)))  # The other side was cropped.
+
+
+_SPEC = TypeAdapter(Spec)
+
+
+@dataclass(frozen=True)
+class Model:
+    spec: Spec
+    weights: Tensors
+    evidence: dict[str, np.ndarray]  # Of the calibration images; docs/models.md lists the arrays.
+    fingerprint: str = ""  # Of the weights and preprocessing, once stored.
+
+    def detector(self, with_features: bool = False) -> Detector:
+        return restore(self.spec.network, self.weights, with_features)
+
+    def with_rules(self, rules: Rules) -> "Model":
+        """Calibrated again, from the stored held-out scores, for the heads that now vote."""
+        recipe = self.spec.network.recipe
+        if rules.ignore:  # What lies in a zone spills into every window of this head.
+            recipe = recipe.without("layout")
+        if rules.ignore or rules.least_area:  # This head knows neither places nor sizes.
+            recipe = recipe.without("whole")
+        fusion = replace(self.spec.fusion, recipe=recipe)
+        columns = zip(
+            *(self.evidence[f"score_{name}"].tolist() for name in fusion.scales), strict=True
+        )
+        scores = [fusion.fuse(dict(zip(fusion.scales, row, strict=True))) for row in columns]
+        return replace(
+            self,
+            spec=replace(self.spec, fusion=fusion, calibration=Calibration(scores), rules=rules),
+        )
+
+    def save(self, folder: Path) -> None:
+        write_folder(folder, _SPEC.dump_python(self.spec, mode="json"), self.weights, self.evidence)
+
+    @classmethod
+    def load(cls, folder: Path, label: str) -> "Model":
+        manifest = checkpoint.manifest(folder, label)
+        evidence = numpy_files.load_file(folder / checkpoint.EVIDENCE)
+        spec = current_spec(manifest, evidence)
+        reads = [spec[part] for part in ("levels", "tiling", "network")]
+        return cls(
+            _SPEC.validate_python(spec),
+            read_weights(folder),
+            evidence,
+            checkpoint.digest([OUTPUT_VERSION, manifest["checksums"][checkpoint.WEIGHTS], reads]),
+        )
+
+
+def write_folder(
+    folder: Path, spec: Any, weights: Tensors, evidence: dict[str, np.ndarray]
+) -> None:
+    # Not save_file, which makes files that only their owner can read.
+    weights = {name: tensor.contiguous() for name, tensor in weights_to_stored(weights).items()}
+    (folder / checkpoint.WEIGHTS).write_bytes(torch_files.save(weights))
+    (folder / checkpoint.EVIDENCE).write_bytes(numpy_files.save(evidence))
+    checkpoint.seal(folder, spec_to_stored(spec))
+
+
+def read_weights(folder: Path) -> Tensors:
+    # Not load_file: weights mapped from a file would change if the file did.
+    return weights_from_stored(torch_files.load((folder / checkpoint.WEIGHTS).read_bytes()))

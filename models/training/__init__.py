@@ -1,0 +1,1 @@
+"""Fitting a model to good images, and correcting it with lessons."""

@@ -1,0 +1,117 @@
+"""What a model keeps of its good images, so that it can be audited without their folder."""
+
+import io
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+
+import numpy as np
+from PIL import Image
+
+from models.detectors.paper import PIXEL_MAPS
+from models.images.levels import Levels
+from models.images.photo import Photo
+from models.runners.base import Arrays, Runner
+from models.scoring import drift
+from models.scoring.frames import Frame, NetworkOutput
+from models.scoring.fusion import Fusion, Recipe, raw_scores
+from models.scoring.limits import ImageStats
+from models.scoring.pictures import bmp
+from models.training.job import Job
+
+TYPICAL_IMAGES, WORST_IMAGES = 16, 8
+IMAGE_PIXELS = 400_000
+FRAMES, PATCHES = 100, 200  # Whose features are kept: of a larger frame, the most unusual patches.
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """One good image, as seen by heads that were fitted without it."""
+
+    image: int
+    scores: dict[str, float]
+    medians: dict[str, float]
+    look: ImageStats
+    pixel_moments: dict[str, tuple[float, float]]
+
+    @classmethod
+    def of(cls, image: int, output: NetworkOutput) -> "HeldOut":
+        scores = raw_scores(output.arrays)
+        medians = {name: float(np.median(output.arrays[name])) for name in scores}
+        maps = {name: output.arrays[name] for name in PIXEL_MAPS if name in output.arrays}
+        moments = {name: (float(m.mean()), float((m * m).mean())) for name, m in maps.items()}
+        return cls(image, scores, medians, ImageStats.of(output), moments)
+
+    @staticmethod
+    def fusion(recipe: Recipe, rows: Sequence["HeldOut"]) -> Fusion:
+        return Fusion.measure(recipe, [row.scores for row in rows], [row.medians for row in rows])
+
+
+def pixel_levels(held_out: Sequence[HeldOut]) -> dict[str, tuple[float, float]]:
+    """Each pixel map's mean and deviation over all pixels of all the images."""
+    levels = {}
+    for name in held_out[0].pixel_moments:
+        mean, square = np.mean([row.pixel_moments[name] for row in held_out], 0).tolist()
+        levels[name] = mean, math.sqrt(max(square - mean**2, 1e-12))
+    return levels
+
+
+def gather(
+    job: Job,
+    runner: Runner,
+    held_out: Sequence[HeldOut],
+    scores: Sequence[float],
+    left_out: Sequence[int],
+) -> Arrays:
+    """Rows are the calibration images, and then those that were left out."""
+    images = [*(row.image for row in held_out), *left_out]
+    folder = os.path.commonpath([file.absolute().parent for file in job.found.files])
+    names = "\0".join(os.path.relpath(job.found.files[image], folder) for image in images)
+    kept: Arrays = {
+        "names": np.frombuffer(names.encode(errors="backslashreplace"), np.uint8),
+        "looks": np.array([astuple(row.look) for row in held_out], np.float32),
+    }
+    for head in held_out[0].scores:
+        kept[f"score_{head}"] = np.array([row.scores[head] for row in held_out], np.float32)
+
+    rows = [*_spread_and_worst(scores), *range(len(held_out), len(images))[:WORST_IMAGES]]
+    kept["image_rows"] = np.array(rows)
+    kept["image_sizes"] = np.array([job.found.sizes[images[row]] for row in rows])
+    for index, frame in enumerate(job.frames(images[row] for row in rows)):
+        kept[f"image_{index}"] = _small_copy(frame)
+
+    def read(pixels: np.ndarray) -> NetworkOutput:
+        return Frame(Photo(bmp(pixels)), job.tiling, Levels()).read(runner)
+
+    kept["cell_rows"] = np.unique(np.linspace(0, len(held_out) - 1, FRAMES).astype(int))
+    outputs, patches = [], []
+    for frame in job.frames(images[row] for row in kept["cell_rows"]):
+        outputs.append(output := frame.read(runner))
+        if (features := output.arrays.pop("features", None)) is not None:
+            unusual = np.resize(
+                np.argsort(-output.arrays["novelty"], None), min(PATCHES, job.tiling.patches)
+            )
+            patches.append(features.reshape(-1, features.shape[2])[unusual].astype(np.float16))
+        output.arrays.pop("detail_features", None)
+    samples = [
+        np.asarray(Photo(kept[f"image_{n}"].tobytes()).decode().convert("RGB")) for n in range(3)
+    ]
+    return kept | {"cells": np.array(patches)} | drift.baseline(outputs, samples, read)
+
+
+def _spread_and_worst(scores: Sequence[float]) -> list[int]:
+    """The median first, then others around it, then the worst."""
+    order = np.argsort(scores)
+    spread = np.linspace(0, len(order) - 1, TYPICAL_IMAGES).astype(int)
+    central = sorted([len(order) // 2, *spread], key=lambda rank: abs(rank - len(order) // 2))
+    return list(dict.fromkeys(map(int, [*order[central], *order[-WORST_IMAGES:]])))
+
+
+def _small_copy(frame: Frame) -> np.ndarray:
+    """The bytes of a JPEG of the frame, of bounded size."""
+    image, file = frame.image, io.BytesIO()
+    scale = min(1.0, math.sqrt(IMAGE_PIXELS / (image.width * image.height)))
+    size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
+    image.resize(size, Image.Resampling.BICUBIC).save(file, "JPEG", quality=95, subsampling=0)
+    return np.frombuffer(file.getvalue(), np.uint8)

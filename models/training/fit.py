@@ -1,0 +1,120 @@
+"""The whole fit: sample the good images, score each with heads that never saw it, calibrate."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from models.detectors.base import restore
+from models.errors import BadFolder
+from models.images.levels import Levels
+from models.images.photo import Photo
+from models.runners.cuda import runner_for
+from models.scoring.calibration import Calibration
+from models.scoring.disc import DiscProjection
+from models.scoring.frames import Frame
+from models.scoring.limits import Limits
+from models.scoring.rules import Rules
+from models.storage.model import Model, Spec
+from models.training import evidence
+from models.training.job import Job, Progress
+from models.training.presets import Preset
+from models.training.screening import FOLDS, Screening
+from models.training.survey import duplicate_groups, survey
+
+CALIBRATION_IMAGES = 1000  # At most, unless the chosen rate needs more.
+NAMED = 5
+
+
+@dataclass(frozen=True)
+class Fitted:
+    model: Model
+    copies: int  # Images that repeat another, exactly or nearly.
+    suspects: list[Path]  # Left out because they look defective, worst first.
+    most_unusual: list[Path]  # Of those that stayed. They set the threshold.
+
+
+def fit(
+    files: Sequence[Path],
+    preset: Preset,
+    rules: Rules,
+    *,
+    backbone_weights: Path | None = None,
+    bit_depth: int | None = None,
+    device: str = "auto",
+    seed: int = 0,
+    keep_outliers: bool = False,
+    run_folder: Path | None = None,
+    progress: Progress = lambda items, label, total: items,
+) -> Fitted:
+    """A long training keeps its state in `run_folder`, and resumes from what it finds there."""
+    if preset.cross_fitted:  # Images are compared in groups, and defects may lie together.
+        files = [files[index] for index in np.random.default_rng(seed).permutation(len(files))]
+    found = survey(progress(files, "Checking files", len(files)))
+    _require_enough(len(found.files), preset)
+    job = Job(
+        found,
+        preset.tiling,
+        Levels(bit_depth) if bit_depth else found.levels,
+        device,
+        seed,
+        progress,
+        backbone_weights,
+        run_folder,
+    )
+    torch.manual_seed(seed)
+    learner = preset.learner(job)
+    groups = duplicate_groups(learner.thumbnails)
+    distinct = int(groups.max()) + 1
+    _require_enough(distinct, preset)
+
+    most = max(CALIBRATION_IMAGES, round(5 / rules.false_reject_rate))
+    screening = Screening(job, learner, groups, most)
+    screened = (screening.every_fold if preset.cross_fitted else screening.one_fold)(keep_outliers)
+    held_out, suspects, trained = screened.good, screened.suspects, screened.trained
+    left_out = [found.files[image] for image in suspects]
+    _require_enough(distinct - len(set(groups[suspects])), preset, left_out)
+    fusion = evidence.HeldOut.fusion(trained.network.recipe, held_out)
+    scores = [fusion.fuse(row.scores) for row in held_out]
+    if preset.cross_fitted:
+        trained = learner.train(~np.isin(groups, groups[suspects]))
+
+    runner = runner_for(restore(trained.network, trained.weights, with_features=True), device)
+    kept = evidence.gather(job, runner, held_out, scores, suspects)
+    limits = Limits.around(
+        [row.look for row in held_out], [found.sizes[row.image] for row in held_out], job.tiling
+    )
+    spec = Spec(
+        preset=preset.name,
+        images=len(found.files),
+        frame_size=Counter(found.sizes).most_common(1)[0][0],
+        levels=job.levels,
+        tiling=replace(job.tiling, aspects=limits.aspects),
+        network=trained.network,
+        fusion=fusion,
+        calibration=Calibration(scores),
+        limits=limits,
+        rules=rules,
+        projection=DiscProjection.of(kept["embeddings"], trained.network.curvature),
+        pixel_levels=evidence.pixel_levels(held_out),
+    )
+
+    proof = Frame(Photo(kept["image_0"].tobytes()), job.tiling, Levels()).read(runner)
+    kept["proof"] = np.array([fusion.proof(proof.arrays)])
+
+    highest = np.argsort(scores)[::-1][: min(NAMED, max(1, len(scores) // 5))]
+    most_unusual = [found.files[held_out[row].image] for row in highest]
+    return Fitted(Model(spec, trained.weights, kept), len(files) - distinct, left_out, most_unusual)
+
+
+def _require_enough(images: int, preset: Preset, suspects: Sequence[Path] = ()) -> None:
+    least = FOLDS if preset.cross_fitted else FOLDS**2
+    if images < least:
+        named = f"; these look defective: {', '.join(map(str, suspects))}" if suspects else ""
+        raise BadFolder(
+            f"fitting needs at least {least} different good images and found {images}; "
+            f"copies of one image count once{named}"
+        )

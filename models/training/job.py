@@ -1,0 +1,58 @@
+"""What a fit works on, and what it asks of the learner for a kind of network."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from models.detectors.base import Tensors
+from models.detectors.features import FeatureConfig
+from models.detectors.paper import PaperConfig
+from models.errors import or_raise
+from models.images.levels import Levels
+from models.images.tiling import Plan, Tiling
+from models.scoring.frames import Frame, open_frames
+from models.training.survey import Survey
+
+Progress = Callable[[Iterable[Any], str, int], Iterable[Any]]
+
+
+@dataclass(frozen=True)
+class Job:
+    found: Survey
+    tiling: Tiling
+    levels: Levels
+    device: str
+    seed: int
+    progress: Progress
+    backbone_weights: Path | None
+    run_folder: Path | None
+
+    def plans(self) -> list[Plan]:
+        return [self.tiling.plan(*size) for size in self.found.sizes]
+
+    def frames(self, images: Iterable[int]) -> Iterator[Frame]:
+        files = [self.found.files[image] for image in images]
+        return map(or_raise, open_frames(files, self.tiling, self.levels))
+
+    def all_frames(self, label: str) -> Iterable[Frame]:
+        count = len(self.found.files)
+        return self.progress(self.frames(range(count)), label, count)
+
+
+@dataclass(frozen=True)
+class Trained:
+    network: FeatureConfig | PaperConfig
+    weights: Tensors
+
+
+class Learner(Protocol):
+    """Has read every image once."""
+
+    thumbnails: np.ndarray
+    oddness: np.ndarray  # Higher for images that are less like the others.
+
+    def train(self, images: np.ndarray) -> Trained:
+        """A network that has seen only the images that are marked true."""

@@ -1,0 +1,78 @@
+"""A first, rough ranking of the training images, which needs no fitted heads.
+
+A patch is odd if fewer than a third of the other images have one like it. Defects in up to a
+fifth of the images stay odd however alike they are, while a nearest neighbour would hide them.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from models.numerics.dense import product
+from models.numerics.linear import farthest_points, spectrum
+from models.scoring.fusion import BACKGROUND, PEAK_PATCHES
+from models.training.survey import duplicate_groups
+
+GROUP = 100  # Images that are compared with each other. So time grows in step with their number.
+PATCHES = 200  # Of one image: the most varied ones, if it has more.
+FEATURES = 256
+COMMON = 1 / 3  # Well above a fifth, as one group may by chance get more than its share of defects.
+
+
+class Oddness:
+    """Takes the images one after the other. They must come in random order."""
+
+    def __init__(self, images: int) -> None:
+        self._group_sizes = [
+            len(g) for g in np.array_split(range(images), math.ceil(images / GROUP))
+        ]
+        self._tiles: list[Tensor] = []
+        self._images: list[Tensor] = []
+        self._thumbnails: list[np.ndarray] = []
+        self.scores: list[float] = []  # For each image. The median one has 1.
+
+    def add_tile(self, patches: Tensor) -> None:
+        self._tiles.append(patches)
+        if sum(map(len, self._tiles)) > 10 * PATCHES:
+            self._tiles = [self._most_varied()]
+
+    def end_image(self, thumbnail: np.ndarray) -> None:
+        self._images.append(self._most_varied().half())
+        self._thumbnails.append(thumbnail)
+        self._tiles = []
+        if len(self._images) == self._group_sizes[0]:
+            scores = _scores(self._images, duplicate_groups(np.stack(self._thumbnails)))
+            self.scores += (scores / max(np.median(scores), 1e-9)).tolist()
+            self._group_sizes, self._images, self._thumbnails = self._group_sizes[1:], [], []
+
+    def _most_varied(self) -> Tensor:
+        patches = torch.cat(self._tiles)
+        return patches[farthest_points(patches, PATCHES)] if len(patches) > PATCHES else patches
+
+
+def _scores(images: list[Tensor], copies: np.ndarray) -> np.ndarray:
+    most = max(map(len, images))
+    patches = torch.cat([image[torch.arange(most) % len(image)] for image in images]).float()
+    patches -= patches.mean(0)
+    variances, axes = (part[-FEATURES:] for part in spectrum(patches, 1e-3))
+    points = product(patches, axes * variances[:, None] ** -0.25)
+    norms = points.square().sum(1)
+
+    def gaps(own: Tensor) -> Tensor:
+        """[patches, images]: from each patch to the nearest one in each image."""
+        squares = (norms - 2 * product(own, points)).unflatten(1, (len(images), most)).amin(2)
+        return (squares + own.square().sum(1, keepdim=True)).clamp_min(0).sqrt()
+
+    distances = torch.stack([gaps(own) for own in points.split(most)])
+    distances.masked_fill_(torch.from_numpy(copies[:, None] == copies)[:, None], distances.max())
+    first = _peaks(distances.kthvalue(1 + int(COMMON * len(images)), 2).values)
+    # The nearest patch is a finer measure, once the images that may be defects are out of reach.
+    usual = first.argsort()[: math.ceil((1 - COMMON) * len(images))]
+    return _peaks(distances[:, :, usual].amin(2)).numpy()
+
+
+def _peaks(maps: Tensor) -> Tensor:
+    worst = maps.topk(min(PEAK_PATCHES, maps.shape[1]), 1).values.mean(1)
+    return worst - BACKGROUND * maps.median(1).values

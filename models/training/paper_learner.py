@@ -1,0 +1,213 @@
+"""The paper's training: the SP-VAE, then an autoencoder whose encoder becomes the SVDD."""
+
+import copy
+import hashlib
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from models.detectors.paper import SIDE, PaperConfig, as_input
+from models.errors import GyroscanError
+from models.geometry.space import geoopt
+from models.networks.convolutions import resnet_decoder
+from models.networks.sp_vae import SPVAE
+from models.networks.svdd import SVDD
+from models.runners.cuda import device_for
+from models.training.job import Job, Trained
+from models.training.runs import Run
+from models.training.sampling import Collector, Quota
+
+TILES = 8000  # At most this many are kept in memory.
+RATE = 1e-4
+SVDD_DECAY = 2 * 5e-7  # The gradient of equation 4's λ‖w‖².
+
+
+@dataclass(frozen=True)
+class Schedule:
+    vae_epochs: int = 250
+    autoencoder_epochs: int = 350
+    svdd_epochs: int = 150
+    warm_up: int = 150
+    look_ahead: int = 80
+    batch: int = 128
+    first_beta: float = 0.01
+    kappa: float = 0.1  # The root mean square error, of pixels from 0 to 1, that β steers towards.
+    nu: float = 5.0
+
+    @classmethod
+    def parse(cls, text: str) -> "Schedule":
+        if not re.fullmatch(r"\d+(,\d+,\d+)?", text):
+            raise GyroscanError("--epochs is one number, or three such as 250,350,150")
+        return cls(*(list(map(int, text.split(","))) * 3)[:3])
+
+
+class Annealed(nn.Module):
+    """An SP-VAE in training, with its β and the best weights so far."""
+
+    beta: Tensor
+    annealing: Tensor
+    best_loss: Tensor
+    best_epoch: Tensor
+
+    def __init__(self, vae: SPVAE, schedule: Schedule) -> None:
+        super().__init__()
+        self.vae, self.best, self._schedule = (
+            vae,
+            copy.deepcopy(vae).requires_grad_(False),
+            schedule,
+        )
+        start = {
+            "beta": schedule.first_beta,
+            "annealing": 0,
+            "best_loss": math.inf,
+            "best_epoch": 0,
+        }
+        for name, value in start.items():
+            self.register_buffer(name, torch.tensor(float(value)))
+
+    def loss(self, x: Tensor) -> Tensor:
+        posterior = self.vae.posterior(x)
+        z = posterior.rsample()
+        error = x - self.vae.decode(z)
+        self.anneal(error.detach().square().mean().item())
+        return -self.vae.bound(error, z, posterior, self.beta.item()).mean()
+
+    def anneal(self, error: float) -> None:
+        """Equation 30, mended: once the error has reached κ², β ← β exp(ν (κ² - error))."""
+        slack = self._schedule.kappa**2 - error
+        if slack >= 0 or self.annealing:
+            self.annealing.fill_(1)
+            self.beta.mul_(math.exp(self._schedule.nu * slack)).clamp_(1e-6, 1e3)
+
+    def should_stop(self, epoch: int, loss: float) -> bool:
+        if loss < self.best_loss:
+            self.best.load_state_dict(self.vae.state_dict())
+            self.best_loss.fill_(loss)
+            self.best_epoch.fill_(epoch)
+        waited = epoch - self.best_epoch.item()
+        return epoch >= self._schedule.warm_up and waited >= self._schedule.look_ahead
+
+
+class PaperLearner:
+    def __init__(self, job: Job, network: PaperConfig, schedule: Schedule) -> None:
+        self._job, self._network, self._schedule = job, network, schedule
+        self._device = device_for(job.device)
+        tiles, thumbnails = Collector(TILES, SIDE, SIDE, 3, dtype=torch.uint8), []
+        quota = Quota(TILES, sum(len(plan.places) for plan in job.plans()))
+        for image, frame in enumerate(job.all_frames("Reading images")):
+            thumbnails.append(frame.thumbnail)
+            for index in range(len(frame)):
+                if quota.take():
+                    tiles.add(torch.tensor(frame.tile(index).pixels)[None], image)
+        self._tiles, self.thumbnails = tiles.rows(), np.stack(thumbnails)
+        self.oddness = np.zeros(len(thumbnails))  # It has no features to compare before training.
+
+    def train(self, images: np.ndarray) -> Trained:
+        tiles = self._tiles.of(torch.from_numpy(images))
+        settings = repr((self._network, self._schedule, self._job.seed)).encode()
+        self._identity = (
+            hashlib.sha256(tiles.numpy().data).hexdigest() + hashlib.sha256(settings).hexdigest()
+        )
+        detector = self._network.detector().to(self._device)
+        self._train_vae(detector.sp_vae, tiles)
+        self._train_svdd(detector.svdd, tiles)
+        return Trained(self._network, detector.cpu().state_dict())
+
+    def _batches(self, tiles: Tensor) -> list[Tensor]:
+        """Of nearly equal size, since batch norm cannot work on a last one of a single tile."""
+        return list(
+            torch.randperm(len(tiles)).tensor_split(math.ceil(len(tiles) / self._schedule.batch))
+        )
+
+    @torch.no_grad()
+    def _evaluated(
+        self, module: nn.Module, output: Callable[[Tensor], Tensor], tiles: Tensor
+    ) -> Tensor:
+        module.eval()
+        return torch.cat(
+            [output(as_input(part.to(self._device))) for part in tiles.split(self._schedule.batch)]
+        )
+
+    def _descend(
+        self,
+        phase: str,
+        module: nn.Module,
+        loss: Callable[[Tensor], Tensor],
+        tiles: Tensor,
+        rates: Sequence[float],
+        decay: float = 0.0,
+        should_stop: Callable[[int], bool] = lambda epoch: False,
+    ) -> None:
+        """An epoch for each rate."""
+        parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        optimiser = geoopt().optim.RiemannianAdam(parameters, RATE, weight_decay=decay)
+        folder = self._job.run_folder
+        run = Run(folder and folder / f"{phase}.safetensors", self._identity, module, optimiser)
+        epochs = range(run.resume(), len(rates))
+        for epoch in self._job.progress(epochs, f"Training the {phase}", len(epochs)):
+            torch.manual_seed(self._job.seed * 10_000 + epoch)  # The same batches after resuming.
+            optimiser.param_groups[0]["lr"] = rates[epoch]
+            module.train()
+            for batch in self._batches(tiles):
+                optimiser.zero_grad()
+                loss(as_input(tiles[batch].to(self._device))).backward()
+                optimiser.step()
+            if should_stop(epoch):
+                break
+            run.save(epoch + 1)
+        run.save(len(rates), now=True)
+
+    @torch.no_grad()
+    def _settle(self, module: nn.Module, output: Callable[[Tensor], object], tiles: Tensor) -> None:
+        """Measures the batch norms afresh: after a short training their running means lag."""
+        for norm in module.train().modules():
+            if isinstance(norm, nn.BatchNorm2d):
+                norm.reset_running_stats()
+                norm.momentum = None
+        for part in tiles[: 4 * self._schedule.batch].split(self._schedule.batch):
+            output(as_input(part.to(self._device)))
+
+    def _train_vae(self, vae: SPVAE, tiles: Tensor) -> None:
+        watched, tiles = tiles.tensor_split([max(1, len(tiles) // 10)])
+        annealed = Annealed(vae, self._schedule).to(self._device)
+        vae.gyroplane.point = vae.space.attach(vae.gyroplane.point)
+
+        def should_stop(epoch: int) -> bool:
+            elbo = self._evaluated(vae, lambda x: vae.elbo(x, beta=1), watched)
+            return annealed.should_stop(epoch, -elbo.mean().item())
+
+        rates = [RATE] * self._schedule.vae_epochs
+        self._descend("SP-VAE", annealed, annealed.loss, tiles, rates, should_stop=should_stop)
+        vae.load_state_dict(annealed.best.state_dict())
+        self._settle(vae, vae, tiles)
+
+    def _train_svdd(self, svdd: SVDD, tiles: Tensor) -> None:
+        torch.manual_seed(self._job.seed)
+        decoder = resnet_decoder(self._network.resnet_channels, self._network.svdd_widths[-1])
+        autoencoder = nn.ModuleList([svdd, decoder]).to(self._device)
+
+        def reconstruction(x: Tensor) -> Tensor:
+            return (decoder(svdd.space.log0(svdd.embed(x))) - x).square().flatten(1).sum(1).mean()
+
+        def rates(epochs: int, fast: float) -> list[float]:
+            return [RATE if epoch < fast * epochs else RATE / 10 for epoch in range(epochs)]
+
+        schedule = self._schedule
+        self._descend(
+            "autoencoder",
+            autoencoder,
+            reconstruction,
+            tiles,
+            rates(schedule.autoencoder_epochs, 250 / 350),
+        )
+        self._settle(svdd, svdd.embed, tiles)
+        svdd.centres.place(svdd.space.barycentre(self._evaluated(svdd, svdd.embed, tiles))[None])
+        self._descend(
+            "SVDD", svdd, svdd.loss, tiles, rates(schedule.svdd_epochs, 50 / 150), SVDD_DECAY
+        )
+        self._settle(svdd, svdd.embed, tiles)

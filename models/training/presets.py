@@ -1,0 +1,87 @@
+"""The trades between accuracy and time that `fit` offers."""
+
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Self
+
+from models.detectors.features import HeadsConfig
+from models.detectors.paper import PATCH_SIZE, SIDE, PaperConfig
+from models.heads.training_set import Training
+from models.images.tiling import Tiling
+from models.training.feature_learner import FeatureLearner
+from models.training.job import Job, Learner
+from models.training.paper_learner import PaperLearner, Schedule
+
+
+@dataclass(frozen=True)
+class FeaturePreset:
+    name: str
+    tiling: Tiling
+    layers: tuple[int, ...]
+    heads: HeadsConfig = field(default_factory=HeadsConfig)
+    training: Training = field(default_factory=Training)
+    cross_fitted: ClassVar = True
+    false_reject_rate: ClassVar = 0.01
+
+    def adapted(self, smallest_defect: float | None, curvature: float = -1.0) -> Self:
+        tiling = replace(self.tiling, smallest_defect=smallest_defect)
+        return replace(self, tiling=tiling, heads=replace(self.heads, curvature=curvature))
+
+    def learner(self, job: Job) -> Learner:
+        return FeatureLearner(job, self.layers, self.heads, self.training)
+
+
+@dataclass(frozen=True)
+class PaperPreset:
+    name: str = "paper"
+    tiling: Tiling = Tiling(
+        patches=(SIDE // PATCH_SIZE) ** 2,
+        patch_size=PATCH_SIZE,
+        tile_side=SIDE // PATCH_SIZE,
+        overlap=2,
+        fixed=True,
+    )
+    network: PaperConfig = field(default_factory=PaperConfig)
+    schedule: Schedule = field(default_factory=Schedule)
+    cross_fitted: ClassVar = False  # One training takes hours, so a quarter is held out instead.
+    false_reject_rate: ClassVar = 0.1
+
+    def adapted(self, smallest_defect: float | None, curvature: float = -1.0) -> Self:
+        tiling = replace(self.tiling, smallest_defect=smallest_defect)
+        return replace(self, tiling=tiling, network=replace(self.network, curvature=curvature))
+
+    def learner(self, job: Job) -> Learner:
+        return PaperLearner(job, self.network, self.schedule)
+
+
+Preset = FeaturePreset | PaperPreset
+
+PRESETS = {
+    preset.name: preset
+    for preset in (
+        FeaturePreset(
+            "fast",
+            Tiling(patches=49, min_side=4),
+            layers=(3, 5),
+            heads=HeadsConfig(
+                features=256,
+                hidden=128,
+                latent=32,
+                directions=64,
+                centres=768,
+                layouts=96,
+                fine_head_offset=-1,  # On shallow features the untrained heads are weak.
+            ),
+        ),
+        FeaturePreset("balanced", Tiling(patches=169), layers=(3, 7, 11)),
+        FeaturePreset(
+            "accurate",
+            Tiling(patches=196, patch_size=28, tile_side=16, max_zoom=4),
+            layers=(3, 7, 11),
+            heads=HeadsConfig(
+                features=512, hidden=400, centres=3000, detail_centres=3000, fine_head_offset=0.5
+            ),
+            training=Training(vae_steps=600),
+        ),
+    )
+}
+PAPER = PaperPreset()

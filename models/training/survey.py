@@ -1,0 +1,64 @@
+"""A first look at the training files, before any slow work: faults, bit depth and duplicates."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from models.images.datasets import opened
+from models.images.levels import Levels, value_range
+from models.images.photo import Photo
+
+NEIGHBOURS = 8
+
+
+@dataclass(frozen=True)
+class Survey:
+    files: list[Path]  # Without exact copies.
+    sizes: list[tuple[int, int]]
+    levels: Levels
+
+
+def survey(files: Iterable[Path]) -> Survey:
+    found: dict[bytes, tuple[Path, tuple[int, int]]] = {}
+    ranges, whites, has_8_bits = [], [], False
+    for file in files:
+        with opened(file) as data:
+            photo = Photo(data)
+            found.setdefault(hashlib.sha256(data).digest(), (file, (photo.width, photo.height)))
+            has_8_bits |= not photo.header.deep
+            if photo.header.deep:
+                ranges.append(value_range(photo.samples()))
+                whites.append(photo.header.white)
+    # Files that state different ranges cannot share a window.
+    plain, stated = has_8_bits or len(set(whites)) > 1, whites[0] if len(set(whites)) == 1 else None
+    sizes = [size for _, size in found.values()]
+    return Survey([file for file, _ in found.values()], sizes, Levels.learn(ranges, stated, plain))
+
+
+def duplicate_groups(thumbnails: np.ndarray) -> np.ndarray:
+    """A number for each image, shared by near-copies: the same shot saved again, or a burst.
+
+    Near-copies are alike in absolute terms, and far more alike than either is to its other
+    neighbours. The first alone would join all well-aligned parts, the second a rare variant.
+    """
+    count = len(thumbnails)
+    points = (thumbnails - thumbnails.mean(0, dtype=np.float32)).reshape(count, -1)
+    norms, rank = (points * points).sum(1), min(NEIGHBOURS, count - 1)
+    neighbours, gaps = np.empty((count, rank + 1), int), np.empty((count, rank + 1))
+    for start in range(0, count, 256):
+        rows = slice(start, start + 256)
+        squares = norms[rows, None] + norms - 2 * points[rows] @ points.T
+        neighbours[rows] = squares.argpartition(rank, 1)[:, : rank + 1]
+        nearest = np.take_along_axis(squares, neighbours[rows], 1)
+        gaps[rows] = np.sqrt(nearest.clip(0) / points.shape[1])  # In grey levels.
+    usual = gaps.max(1)
+    close = (gaps < 0.3 * np.minimum(usual[:, None], usual[neighbours])) & (gaps < 2) | (gaps < 0.1)
+    links = coo_array(
+        (np.ones(close.sum()), (close.nonzero()[0], neighbours[close])), (count, count)
+    )
+    return connected_components(links, directed=False)[1]

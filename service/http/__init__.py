@@ -1,0 +1,1 @@
+"""The HTTP side of the service: access, uploads, routes and the console."""

@@ -1,0 +1,90 @@
+"""What every request passes first: the access rule, the part's id, errors and counters."""
+
+import json
+import logging
+import time
+
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from models.errors import GyroscanError
+from service import metrics
+from service.errors import status_of
+from service.http.access import Access
+from service.settings import Settings
+
+INSPECTING = {"/score", "/mask", "/embed"}
+GUARDED = {*INSPECTING, "/segment", "/models"}
+OPEN = {"/", "/livez", "/readyz", "/docs", "/openapi.json", "/metrics"}
+PART_ID, LONGEST_PART_ID = b"x-part-id", 200
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+
+log = logging.getLogger("gyroscan")
+
+
+def error_reply(status: int, code: str, message: str) -> JSONResponse:
+    metrics.ERRORS.labels(code).inc()
+    return JSONResponse({"error": {"code": code, "message": message}}, status, _HEADERS.get(status))
+
+
+def fault_reply(error: GyroscanError) -> JSONResponse:
+    return error_reply(status_of(error), error.code, str(error))
+
+
+def _text(value: bytes) -> str:
+    try:
+        return value.decode()
+    except UnicodeDecodeError:  # Browsers and Python's http.client send Latin-1.
+        return value.decode("latin-1")
+
+
+class Gate:
+    """Gives the routes scope["part_id"]. A route that logs a verdict sets scope["logged"]."""
+
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app, self._access = app, Access(settings)
+        self._open = OPEN - {"/metrics"} if settings.private_metrics else OPEN
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start, status, body, path = time.perf_counter(), 500, b"", scope["path"]
+        headers: dict[bytes, bytes] = dict(scope["headers"])
+        part_id = _text(headers.get(PART_ID, b"").strip())
+        scope["part_id"] = part_id[:LONGEST_PART_ID] or None
+
+        async def sending(message: Message) -> None:
+            nonlocal status, body
+            status, body = message.get("status", status), message.get("body", b"")
+            if "status" in message and 0 < len(part_id) <= LONGEST_PART_ID:
+                message["headers"] = [*message["headers"], (PART_ID, headers[PART_ID].strip())]
+            await send(message)
+
+        try:
+            if path not in self._open and not path.startswith(("/docs/", "/console/")):
+                self._access.require((scope.get("client") or [""])[0], headers)
+            if len(part_id) > LONGEST_PART_ID:
+                raise GyroscanError(f"X-Part-Id is longer than {LONGEST_PART_ID} characters")
+            await self._app(scope, receive, sending)
+        except GyroscanError as error:
+            await fault_reply(error)(scope, receive, sending)
+        except Exception:  # The app has sent its 500.
+            log.exception("A request failed")
+        route, seconds = path if path in GUARDED | OPEN else "other", time.perf_counter() - start
+        metrics.REQUESTS.labels(route, status).inc()
+        metrics.LATENCY.labels(route).observe(seconds)
+        if path in INSPECTING and status != 200 and not (status == 422 and scope.get("logged")):
+            _log_failure(scope, status, body, seconds)
+
+
+def _log_failure(scope: Scope, status: int, body: bytes, seconds: float) -> None:
+    left = {"code": "client_left", "message": "the client hung up"}
+    error = json.loads(body)["error"] if body else left
+    fields = {
+        "route": scope["path"],
+        "part_id": scope["part_id"],
+        "verdict": None,
+        "status": status,
+        "code": error["code"],
+        "reason": error["message"][:300],
+        "ms": round(seconds * 1000, 2),
+    }
+    log.warning("not inspected", extra={"fields": fields})

@@ -1,0 +1,75 @@
+"""The parts of the OpenAPI document that FastAPI cannot see, since routes read raw bodies."""
+
+from typing import Any
+
+from fastapi import FastAPI
+
+from service.http.gate import LONGEST_PART_ID
+from service.schemas import ErrorReply
+
+_MEANINGS = {
+    400: "A bad or unknown parameter, or a body that is not a whole image",
+    401: "The key is missing or wrong",
+    403: "No key is set, and the client is not a direct one on this machine",
+    404: "The model is not loaded",
+    408: "The upload took too long",
+    413: "Too many bytes or pixels",
+    422: "An image that the model cannot take or, on /mask and /embed, an uninspectable frame",
+    503: "Overloaded, past the deadline or failing: try again after Retry-After seconds",
+}
+_FILE = {"schema": {"type": "string", "format": "binary"}}
+_FORM = {
+    "schema": {"type": "object", "required": ["image"], "properties": {"image": _FILE["schema"]}}
+}
+_BODY = {
+    "description": "A JPEG, PNG, BMP, TIFF, PGM/PPM or WebP file, as the camera saved it.",
+    "required": True,
+    "content": {"multipart/form-data": _FORM, "application/octet-stream": _FILE},
+}
+_PART_ID = {
+    "name": "X-Part-Id",
+    "in": "header",
+    "description": "Your name for the part, in UTF-8. The same frame under another is refused.",
+    "schema": {"type": "string", "maxLength": LONGEST_PART_ID},
+}
+_PICTURE = {
+    "description": "A PNG, or JSON with ?format=json",
+    "content": {"image/png": _FILE},
+    "headers": {
+        "X-Verdict": {"required": True, "schema": {"type": "string", "enum": ["pass", "reject"]}},
+        "X-Model": {"required": True, "schema": {"type": "string"}, "description": "NAME:VERSION"},
+        "X-Cached": {"required": True, "schema": {"type": "string", "enum": ["true", "false"]}},
+    },
+}
+
+
+def errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    """For routes whose own replies are not JSON, too."""
+    content = {"application/json": {"schema": {"$ref": "#/components/schemas/ErrorReply"}}}
+    return {status: {"description": _MEANINGS[status], "content": content} for status in statuses}
+
+
+TAKES_IMAGE: dict[str, Any] = {
+    "openapi_extra": {"requestBody": _BODY, "parameters": [_PART_ID]},
+    "responses": {
+        status: {"description": why, "model": ErrorReply} for status, why in _MEANINGS.items()
+    },
+}
+GIVES_PICTURE: dict[str, Any] = TAKES_IMAGE | {
+    "responses": {200: _PICTURE, **TAKES_IMAGE["responses"]}
+}
+_LABELS = {
+    "description": "A PNG of labels: 0 for background, clusters from 1",
+    "content": {"image/png": _FILE},
+}
+GIVES_LABELS: dict[str, Any] = TAKES_IMAGE | {"responses": {200: _LABELS, **errors(*_MEANINGS)}}
+
+
+def describe_key(api: FastAPI) -> None:
+    """Marks the routes that the gate guards as taking a bearer token, where one is set."""
+    document = api.openapi()
+    document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    for path in document["paths"].values():
+        for operation in path.values():
+            if "401" in operation["responses"]:
+                operation["security"] = [{"key": []}, {}]

@@ -1,0 +1,165 @@
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from loadtests.rig import workers
+from models.storage import checkpoint
+from service.launch import free_port, served
+from tests.support import ROOT, good, gyroscan, require, stained
+
+
+@pytest.fixture
+def labelled(tmp_path):
+    root, truth = tmp_path / "set", np.zeros((384, 384), np.uint8)
+    truth[100:150, 240:290] = 255
+    for folder in ("train/good", "test/good", "test/stain", "ground_truth/stain"):
+        (root / folder).mkdir(parents=True)
+    for seed in range(3):
+        (root / f"test/good/{seed}.jpg").write_bytes(good(seed))
+        (root / f"test/stain/{seed}.JPG").write_bytes(stained(seed))
+        Image.fromarray(truth).save(root / f"ground_truth/stain/{seed}_mask.png")
+    Image.new("L", (384, 384)).save(root / "test/good/unlit.png")
+    return root
+
+
+def test_help_loads_neither_torch_nor_bentoml():
+    command = [sys.executable, "-X", "importtime", "-m", "service.cli", "fit", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=ROOT)
+    assert "--false-reject-rate" in done.stdout and "typer" in done.stderr
+    assert "torch" not in done.stderr and "bentoml" not in done.stderr
+
+
+def test_a_second_fit_waits_for_activation(run, good_files, tiny_backbone, tmp_path):
+    for file in good_files[:8]:
+        shutil.copy(file, tmp_path)
+    arguments = "--name", "flange", "--preset", "fast", "--trunk-weights", tiny_backbone
+    output, error = run("fit", tmp_path, *arguments)
+    assert error is None and "8 images can promise only 11.1%" in output
+    assert f"remove it and fit again:\n  {tmp_path}" in output
+    first, second = json.loads(run("models", "list", "--json")[0])
+    assert (first["active"], second["active"], second["preset"]) == (True, False, "fast")
+    assert f"gyroscan models activate flange:{second['version']}" in output
+    assert run("models", "activate", "flange:latest")[1] is None
+    assert f"* flange:{second['version']}" in run("models", "list")[0]
+
+
+def test_score_prints_what_the_service_replies(shared_home, server, labelled):
+    (labelled / "test" / "good" / "cut.jpg").write_bytes(good(0)[:2000])
+    done = gyroscan("score", "flange", labelled / "test", "--json", home=shared_home, check=False)
+    lines = [json.loads(line) for line in done.stdout.splitlines()]
+    assert len(lines) == 8 and done.returncode == 1 and "cut.jpg" in done.stderr
+    for line in lines:
+        reply = server.client.post("/score", content=Path(line.pop("file")).read_bytes()).json()
+        assert line.keys() == reply.keys()
+        if "error" not in line:
+            assert (line["verdict"], line["model"]) == (reply["verdict"], reply["model"])
+            assert line["score"] == pytest.approx(reply["score"], rel=1e-3, abs=1e-3)
+
+
+def test_evaluate_counts_every_good_image_that_did_not_pass(run, labelled):
+    metrics = json.loads(run("evaluate", "flange", labelled, "--json")[0])
+    assert (metrics["images"], metrics["recall"], metrics["false_reject_rate"]) == (7, 1, 0.25)
+    assert all(0 < metrics[name] <= 1 for name in ("image_auroc", "pixel_ap", "aupro", "iou", "f1"))
+    shutil.rmtree(labelled / "ground_truth")
+    assert "pixel_auroc        undefined" in run("evaluate", "flange", labelled)[0]
+
+
+def test_rules_make_a_version_without_a_fit(run, store, labelled):
+    image = labelled / "test" / "stain" / "0.JPG"
+    assert run("rules", "flange", "--threshold", "1e6")[1] is None
+    assert run("score", "flange", image)[0].startswith("reject")
+    assert run("score", "flange:latest", image)[0].startswith("pass")
+    assert "about 20% of good parts" in run("rules", "flange:latest", "--false-reject-rate", 0.2)[0]
+    assert len({version.load().fingerprint for version in store.versions("flange")}) == 1
+
+
+def test_export_and_import(run, tmp_path, monkeypatch, labelled):
+    before = run("score", "flange", labelled / "test", "--json")
+    assert run("models", "export", "flange", tmp_path / "flange.bentomodel")[1] is None
+    monkeypatch.setenv("BENTOML_HOME", str(tmp_path / "other"))
+    assert "which is active" in run("models", "import", tmp_path / "flange.bentomodel")[0]
+    assert run("score", "flange", labelled / "test", "--json") == before
+
+
+def test_a_path_that_ends_in_a_slash_is_a_folder(run, store, tmp_path):
+    assert run("models", "export", "flange", f"{tmp_path}/new/exports/")[1] is None
+    (file,) = (tmp_path / "new" / "exports").iterdir()
+    assert file.name == f"flange-{store.find('flange').version}.zip"
+
+
+def test_mistakes_get_a_message(run, store, labelled, tiny_model, monkeypatch):
+    damaged = store.add("flange", tiny_model)
+    store.activate(store.find("flange"))
+    (damaged.folder / checkpoint.WEIGHTS).unlink()
+    folder = labelled / "test" / "good"
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for arguments, message in [
+            (("fit", labelled / "none", "--name", "a"), "does not exist"),
+            (("fit", labelled / "train", "--name", "a"), "holds no images"),
+            (("fit", labelled, "--name", "a"), "may hold defects"),
+            (("fit", labelled / "test", "--name", "My Part"), "lower-case"),
+            (("fit", folder, "--name", "a", "--false-reject-rate", 5), "a fraction"),
+            (("score", "cap", folder), "no model named cap. Models: flange"),
+            (("evaluate", "flange", folder), "no test folder"),
+            (("rules", "flange", "--threshold", "nan"), "finite"),
+            (("rules", "flange", "--least-area", 384**2 + 1), "at most 22,118 pixels"),
+            (("models", "activate", "flange"), "say which version"),
+            (("models", "activate", damaged), f"{damaged} is damaged"),
+            (("models", "import", folder / "0.jpg"), "not a whole export"),
+            (("serve", "--port", taken.getsockname()[1]), "cannot listen"),
+        ]:
+            assert message in str(run(*arguments)[1])
+    assert not store.is_active(damaged)
+    monkeypatch.setenv("GYROSCAN_REDIS_URL", "mysql://user:pa55@db")
+    error = run("score", "flange", folder)[1]
+    assert "GYROSCAN_REDIS_URL" in error and "pa55" not in error
+
+
+def test_serve_without_models_says_so(tmp_path):
+    done = gyroscan("serve", "--port", free_port(), home=tmp_path, check=False)
+    assert done.returncode == 1 and "holds no models" in done.stderr
+
+
+def test_the_demo_passes_one_part_and_rejects_the_other(tmp_path):
+    output = gyroscan("demo", "--out", tmp_path / "out", home=tmp_path).stdout
+    assert "good-part.jpg: pass" in output and "scratched-part.jpg: reject" in output
+    assert Image.open(tmp_path / "out" / "scratched-overlay.png").size == (384, 384)
+    assert not list(tmp_path.glob("models/*"))
+
+
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_installed_it_works_in_a_folder_with_its_own_packages(
+    way, good_files, tiny_backbone, tmp_path
+):
+    source, target, folder = tmp_path / "source", tmp_path / "installed", tmp_path / "work"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build"))
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    if way == "wheel":
+        subprocess.run([*pip, "wheel", "--no-deps", "-w", tmp_path, source], check=True)
+        (package,) = tmp_path.glob("*.whl")
+    else:
+        for step in ("init -q", "add .", "-c user.name=t -c user.email=t@example.com commit -qm t"):
+            subprocess.run([require("git"), *step.split()], cwd=source, check=True)
+        package = f"git+{source.as_uri()}"
+    subprocess.run([*pip, "install", "--no-deps", "--target", target, package], check=True)
+
+    (target / "pyproject.toml").write_text('[tool.poetry]\nname = "left-by-another-package"')
+    (folder / "models").mkdir(parents=True)
+    for name in ("service.py", "models/__init__.py"):
+        (folder / name).write_text("raise SystemExit('the wrong package was imported')")
+    for file in good_files[:6]:
+        shutil.copy(file, folder)
+    command, env = target / "bin" / "gyroscan", {"PYTHONPATH": str(target), "BENTOML_HOME": "home"}
+    fit = [command, "fit", ".", "--name", "a", "--preset", "fast", "--trunk-weights", tiny_backbone]
+    subprocess.run(fit, cwd=folder, env=os.environ | env, check=True)
+    with served([], tmp_path / "log", env, [command, "serve"], folder) as server:
+        assert server.client.post("/score", content=stained(0)).json()["verdict"] == "reject"
+        assert workers(server)[0].cwd() == str(target)
