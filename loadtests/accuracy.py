@@ -20,12 +20,11 @@ import torch
 
 from loadtests.records import WORK, read, record, run_peer
 from models.analysis.evaluation import Outcome, evaluate, image_auroc
-from models.backbones.dinov2 import Backbone
+from models.backbones.dinov2 import DinoV2
 from models.errors import or_raise
 from models.images.datasets import Labelled, image_files, labelled_set
 from models.images.photo import Photo
 from models.inspector import Inspector
-from models.scoring.fusion import raw_scores
 from models.scoring.rules import Rules
 from models.training.fit import fit
 from models.training.presets import PRESETS
@@ -42,15 +41,15 @@ RUNS = [*PEERS, *PRESETS, *(f"balanced/{variant}" for variant in VARIANTS)]
 def backbone_remembering() -> Iterator[None]:
     """Runs on one set show the frozen backbone the same pixels many times over."""
     memory: dict[Any, Any] = {}
-    forward = Backbone.forward
+    forward = DinoV2.forward
 
-    def remembering(backbone: Backbone, pixels: torch.Tensor) -> Any:
+    def remembering(backbone: DinoV2, pixels: torch.Tensor) -> Any:
         key = backbone.config, pixels.shape, hashlib.sha256(pixels.cpu().numpy()).digest()
         if key not in memory:
             memory[key] = forward(backbone, pixels)
         return memory[key]
 
-    with patch.object(Backbone, "forward", remembering):
+    with patch.object(DinoV2, "forward", remembering):
         yield
 
 
@@ -92,7 +91,10 @@ def ours(run: str, root: Path, items: list[Labelled]) -> dict[str, Any]:
     bad = np.array([item.defective for item in items])
     blind = np.array([result.verdict == "uninspectable" for result in results])
 
-    heads = [inspector.spec.fusion.standardise(raw_scores(r.output.arrays)) for r in results]
+    heads = [
+        inspector.spec.fusion.standardise(inspector.spec.network.raw_scores(r.output.arrays))
+        for r in results
+    ]
     (WORK / "scores").mkdir(parents=True, exist_ok=True)
     columns = {head: [row[head] for row in heads] for head in heads[0]}
     np.savez(WORK / "scores" / f"{run.replace('/', ',')}-{root.name}.npz", bad=bad, **columns)

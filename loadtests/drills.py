@@ -18,8 +18,9 @@ from contextlib import ExitStack, contextmanager
 from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, get_args
 
+import httpx
 import numpy as np
 
 from loadtests.load import Client, Reply, at_rate, back_to_back, summary, unseen
@@ -27,6 +28,7 @@ from loadtests.records import HERE, WORK, record
 from loadtests.rig import RedisServer, haproxy, memory_mib, metric, workers
 from loadtests.speed import HOME, Bench, photograph
 from models.images.datasets import image_files
+from models.scoring.result import Verdict
 from service.launch import Served
 
 RATE = 15  # Frames a second: a busy line, well within two cores.
@@ -39,6 +41,16 @@ def statuses(replies: Sequence[Reply]) -> dict[str, int]:
 def outcome(reply: dict[str, Any]) -> str:
     """The verdict, or the error's code."""
     return str(reply.get("verdict") or reply["error"]["code"])
+
+
+def route_outcome(route: str, reply: httpx.Response) -> str:
+    if reply.is_success and route != "/score":
+        return reply.headers.get("x-verdict", "embedding")
+    return outcome(reply.json())
+
+
+def expected_outcome(route: str, offline: str) -> str:
+    return "embedding" if route == "/embed" and offline in ("pass", "reject") else offline
 
 
 def slowest_ms(replies: Sequence[Reply]) -> float:
@@ -95,14 +107,17 @@ class Drills(Bench):
             tiles, batches = (metric(service, f"gyroscan_batch_size_{x}") for x in ("sum", "count"))
             lost = len(set(before) - set(workers(service)))
         differing = sum(
-            (reply.headers.get("x-verdict") or outcome(reply.json())) != offline[file]
+            route_outcome(route, reply) != expected_outcome(route, offline[file])
             for (route, file), reply in zip(jobs, replies, strict=True)
-            if route != "/embed"
         )
-        failed = any(reply.is_server_error for reply in replies)
+        # One pass for each different file that can be read.
+        readable = {file.read_bytes() for file in files if offline[file] in get_args(Verdict)}
         self.report(
             "main job",
-            not failed and not differing and not lost and batches < tiles <= len(files),
+            all(offline[file] in ("pass", "reject") for file in self.files)
+            and not differing
+            and not lost
+            and batches < tiles == len(readable),
             files=len(files),
             statuses=dict(Counter(str(reply.status_code) for reply in replies)),
             outcomes_unlike_the_command=differing,

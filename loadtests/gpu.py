@@ -66,7 +66,7 @@ class Bench:
     def _time_runner(self, inspector: Inspector) -> dict[str, float]:
         """From uint8 tiles in the host's memory to arrays in the host's memory."""
         inspector.warm_up()
-        inspector.check()
+        inspector.self_test()
         runner = inspector.runner
         tile = inspector.frame(Photo(self.files[0].read_bytes())).tile(0)
 

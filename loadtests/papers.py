@@ -21,10 +21,10 @@ from models.analysis.evaluation import Outcome, evaluate, image_auroc
 from models.errors import or_raise
 from models.images.datasets import Labelled, image_files, labelled_set
 from models.images.photo import Photo
-from models.inspector import Inspection, Inspector
+from models.inspector import Inspector
 from models.pathology.clustering import kmeans
 from models.pathology.segmenter import BACKGROUND, Segmenter
-from models.scoring.fusion import raw_scores
+from models.scoring.result import Inspection
 from models.scoring.rules import Rules
 from models.storage.model import Model
 from models.training.fit import fit
@@ -50,7 +50,7 @@ def alone(
 ) -> dict[str, Any]:
     """One of the paper's models, cut at the 90th percentile of its held-out good images."""
     radius = np.quantile(model.evidence[f"score_{head}"], 0.9)
-    scores = [raw_scores(result.output.arrays)[head] for result in results]
+    scores = [model.spec.network.raw_scores(result.output.arrays)[head] for result in results]
     row = {}
     for name, (mean, deviation) in model.spec.pixel_levels.items():
         maps = (result.output.arrays[name] for result in results)

@@ -26,9 +26,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from loadtests.load import Client, at_rate, back_to_back, summary, unseen
 from loadtests.records import WORK, processor, record, run_peer
 from loadtests.rig import RedisServer, memory_mib, metric
-from models.backbones.dinov2 import narrow_type
 from models.numerics import dense
 from models.runners.base import inputs
+from models.runners.cpu import CpuRunner
 from models.training.presets import PRESETS
 from service.launch import Served, served
 from service.store import Store
@@ -92,7 +92,7 @@ class Bench:
         with counter, torch.inference_mode():
             detector(*inputs([model.spec.tiling.plan(600, 600).blank_tile()]))
         backbone = sum(counter.get_flop_counts()["FeatureDetector.backbone"].values())
-        narrow = narrow_type(torch.device("cpu"))
+        narrow = CpuRunner.fast_type()
         work = [(backbone, narrow), (counter.get_total_flops() - backbone, torch.float32)]
         return 1000 * sum(flops / matrix_rate(dtype) for flops, dtype in work)
 

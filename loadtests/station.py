@@ -13,14 +13,13 @@ from loadtests.records import record
 from loadtests.speed import HOME, command
 from models.analysis.evaluation import image_auroc
 from models.errors import GyroscanError, or_raise
-from models.images.datasets import image_files, labelled_set
+from models.images.datasets import defect_pixels, image_files, labelled_set
 from models.images.disturbances import blurred, lit, moved
-from models.images.painted import marked_pixels
+from models.images.encoding import bmp
 from models.images.photo import Photo
 from models.inspector import Inspector
 from models.scoring.drift import Drift, cause_of
 from models.scoring.frames import NetworkOutput
-from models.scoring.pictures import bmp
 from models.scoring.rules import Rules
 from models.storage.model import Model
 from models.training.fit import fit
@@ -60,7 +59,9 @@ def teaching(data: Path) -> None:
             for count in (5, 20):
                 while (~untaught).sum() < count:
                     item = items[row := next(mistakes)]
-                    mask = marked_pixels(Photo(item.masks[0].read_bytes())) if item.masks else None
+                    photo = Photo(item.file.read_bytes())
+                    shape = photo.height, photo.width
+                    mask = defect_pixels(item.masks, shape) if item.masks else None
                     untaught[row] = False
                     try:
                         model = teach(

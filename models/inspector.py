@@ -1,42 +1,25 @@
-"""Bytes in, one result out: the only path to a verdict."""
+"""Bytes in, one result out. Every interface gets its verdict here."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
-from models.detectors.paper import CUT
 from models.errors import BadModel, GyroscanError
-from models.images.levels import Levels
+from models.heads.scorer import Maps, Scores
+from models.images.encoding import bmp
 from models.images.photo import Photo
-from models.runners.cuda import runner_for
-from models.scoring.frames import Frame, NetworkOutput, open_frames
-from models.scoring.fusion import Maps, raw_scores
+from models.runners.base import runner_for
+from models.scoring.frames import Frame, NetworkOutput, open_frames, read_8_bits
 from models.scoring.masks import Mask
-from models.scoring.pictures import bmp
-from models.scoring.rules import specks, without
+from models.scoring.result import Inspection, Verdict
+from models.scoring.rules import hide_zones, speck_zones
 from models.storage.model import Model
 
-Verdict = Literal["pass", "reject", "uninspectable"]
-
-# Scores of one frame agree to within this, times 1 + |score|, on any device and in any batch.
-TOLERANCE = 0.5
+# On two devices, the scores of one frame differ by at most this, times 1 + |score|.
+DEVICE_TOLERANCE = 0.5
+PIXEL_MAP_CUT = 1.5  # A mask from a pixel map starts this many deviations above the mean pixel.
 FROZEN = "frozen camera: this same frame was sent before, for another part"
-
-
-@dataclass(frozen=True)
-class Inspection:
-    verdict: Verdict
-    reason: str | None  # Why the frame is uninspectable.
-    score: float
-    threshold: float
-    p_value: float
-    scores: dict[str, float]
-    mask: Mask
-    output: NetworkOutput
-    mm_per_pixel: float | None  # Of this frame.
 
 
 class Inspector:
@@ -46,29 +29,42 @@ class Inspector:
         self.spec, self.fingerprint = model.spec, model.fingerprint
         self.threshold = model.spec.threshold
         self.runner = runner_for(model.detector(with_features), device, exact)
-        self._proof = model.evidence["image_0"].tobytes(), float(model.evidence["proof"][0])
+        self._self_test_image = model.evidence["image_0"].tobytes()
+        self._self_test_expected = model.evidence["proof"].tolist()
+
+    def inspect(self, data: bytes) -> Inspection:
+        return self.judge(self.frame(Photo(data)).read(self.runner))
+
+    def inspect_pixels(self, pixels: np.ndarray) -> Inspection:
+        """For 8-bit RGB pixels whose levels are already scaled for the model."""
+        return self.judge(read_8_bits(bmp(pixels), self.spec.tiling, self.runner))
+
+    def inspect_files(self, files: Sequence[Path]) -> Iterator[Inspection | GyroscanError]:
+        """A result for each file, or what is wrong with the file."""
+        for frame in open_frames(files, self.spec.tiling, self.spec.levels):
+            yield frame if isinstance(frame, GyroscanError) else self.judge(frame.read(self.runner))
 
     def frame(self, photo: Photo) -> Frame:
         return Frame(photo, self.spec.tiling, self.spec.levels)
 
     def judge(self, output: NetworkOutput, repeated: bool = False) -> Inspection:
-        """A `repeated` frame has already been sent for another part."""
+        """Applies the rules. A `repeated` frame has already been sent for another part."""
         spec, rules, maps = self.spec, self.spec.rules, output.arrays
         reason = spec.limits.fault(output) or (FROZEN if repeated else None)
         if rules.zones is not None:
-            maps = without(maps, rules.zones, spec.fusion)
-        result = self._judged(output, maps, reason)
+            maps = hide_zones(maps, rules.zones, spec.network, spec.fusion)
+        result = self._decide(output, maps, reason)
         if rules.least_area:
-            patch = output.width / maps["sp_vae"].shape[1]
             least = rules.least_area / spec.pixel_size(output.width, output.height) ** 2
-            zones = specks(result.mask.regions, least, output.width, output.height, patch)
-            # Scored again without them, since a speck may have hidden a real defect.
+            zones = speck_zones(result.mask, least, margin=output.width / output.columns)
+            # Decide again without the specks, since one may have hidden a real defect.
             if zones is not None:
-                result = self._judged(output, without(maps, zones, spec.fusion), reason)
+                maps = hide_zones(maps, zones, spec.network, spec.fusion)
+                result = self._decide(output, maps, reason)
         return result
 
-    def _judged(self, output: NetworkOutput, maps: Maps, reason: str | None) -> Inspection:
-        spec, raw = self.spec, raw_scores(maps)
+    def _decide(self, output: NetworkOutput, maps: Maps, reason: str | None) -> Inspection:
+        spec, raw = self.spec, self.spec.network.raw_scores(maps)
         score, scale = spec.fusion.fuse(raw), spec.rules.mm_per_pixel
         verdict: Verdict = (
             "uninspectable" if reason else "pass" if score <= self.threshold else "reject"
@@ -88,39 +84,28 @@ class Inspector:
     def _mask(self, output: NetworkOutput, maps: Maps, rejected: bool) -> Mask:
         spec, size = self.spec, (output.width, output.height)
         if not spec.pixel_levels:
-            return Mask(spec.fusion.heat(maps), *size, rejected)
+            return Mask(spec.fusion.heat(maps, spec.network.scorers), *size, rejected)
         mean, deviation = spec.pixel_levels[spec.rules.localisation]
-        heat = (maps[spec.rules.localisation] - mean) / (CUT * deviation)
+        heat = (maps[spec.rules.localisation] - mean) / (PIXEL_MAP_CUT * deviation)
         return Mask(heat, *size, rejected, cut=1.0)
-
-    def inspect(self, data: bytes) -> Inspection:
-        return self.judge(self.frame(Photo(data)).read(self.runner))
-
-    def inspect_pixels(self, pixels: np.ndarray) -> Inspection:
-        """For RGB pixels that are already in the model's own 8 bits."""
-        return self.judge(self._read_8_bits(bmp(pixels)))
-
-    def _read_8_bits(self, data: bytes) -> NetworkOutput:
-        return Frame(Photo(data), self.spec.tiling, Levels()).read(self.runner)
-
-    def inspect_files(self, files: Sequence[Path]) -> Iterator[Inspection | GyroscanError]:
-        """A result for each file, or what is wrong with it."""
-        for frame in open_frames(files, self.spec.tiling, self.spec.levels):
-            yield frame if isinstance(frame, GyroscanError) else self.judge(frame.read(self.runner))
 
     def warm_up(self) -> None:
         plan = self.spec.tiling.plan(*self.spec.frame_size)
         self.runner.warm_up(plan.blank_tile())
 
-    def self_test_score(self) -> float:
-        """Of the stored sample image, whatever the rules."""
-        return self.spec.fusion.proof(self._read_8_bits(self._proof[0]).arrays)
+    def self_test_scores(self) -> Scores:
+        """The scores of the sample image that the model stores. Rules do not change them."""
+        output = read_8_bits(self._self_test_image, self.spec.tiling, self.runner)
+        return self.spec.fusion.self_test_scores(self.spec.network.raw_scores(output.arrays))
 
-    def check(self) -> None:
-        """Sees that a stored image still gets the score that it got when the model was fitted."""
+    def self_test(self) -> None:
+        """Fails unless the sample image still gets the scores that were stored with it."""
         try:
-            score, expected = self.self_test_score(), self._proof[1]
+            scores = self.self_test_scores()
         except FloatingPointError as error:
             raise BadModel(str(error)) from None
-        if not np.isclose(score, expected, rtol=TOLERANCE, atol=TOLERANCE):
-            raise BadModel(f"its own sample image scores {score:.2f} here, not {expected:.2f}")
+        for (name, score), expected in zip(scores.items(), self._self_test_expected, strict=False):
+            if not np.isclose(score, expected, rtol=DEVICE_TOLERANCE, atol=DEVICE_TOLERANCE):
+                raise BadModel(
+                    f"its own sample image scores {score:.2f} here, not {expected:.2f} ({name})"
+                )

@@ -16,8 +16,8 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from models.detectors.features import HeadsConfig
 from models.detectors.paper import PaperConfig
+from models.heads.base import HeadsConfig
 from models.heads.training_set import Training
 from models.images.synthetic import flange
 from models.images.tiling import Tiling
@@ -110,9 +110,14 @@ def write_tiny_backbone(file, width=16, depth=12):
     return file
 
 
-def fit_tiny(files, backbone, rules=None, tiling=TINY.tiling, **options):
+def fit_tiny(files, backbone, rules=None, tiling=TINY.tiling, device="cpu", **options):
     preset = replace(TINY, tiling=tiling)
-    return fit(files, preset, rules or Rules(), backbone_weights=backbone, device="cpu", **options)
+    return fit(files, preset, rules or Rules(), backbone_weights=backbone, device=device, **options)
+
+
+def tiled_tiny():
+    """Cuts a flange into four tiles."""
+    return replace(TINY.tiling, patches=144, tile_side=8)
 
 
 def gyroscan(*arguments, home, check=True, env=None):

@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from models.images.datasets import Labelled, defect_pixels
-from models.inspector import Inspection
+from models.scoring.result import Inspection
 
 LEVELS = 2**14
 PRO_LIMIT = 0.3  # The false-positive rate up to which AUPRO is taken, as in MVTec AD.

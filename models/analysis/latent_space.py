@@ -11,9 +11,9 @@ from matplotlib.patches import Circle
 from models.detectors.paper import PaperDetector, as_input
 from models.errors import GyroscanError, needs_extra
 from models.geometry.space import Space
+from models.heads.scorer import BACKGROUND
 from models.images.photo import Photo
 from models.scoring.frames import Frame
-from models.scoring.fusion import BACKGROUND
 from models.storage.model import Model
 
 STEPS = 10

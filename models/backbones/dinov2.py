@@ -1,13 +1,13 @@
-"""Pixels to patch features: a frozen DINOv2 vision transformer with registers.
+"""The DINOv2 vision transformer with registers.
 
-Norm gains, layer scales and the attention scale are folded into the linear layers when the
-published weights are read, so a block is four matrix products, attention and two plain norms.
+When the published weights are read, the norm gains, layer scales and attention scale are folded
+into the linear layers. A block is then four matrix products, attention and two plain norms.
 """
 
 import weakref
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Self
 
 import torch
 from safetensors import SafetensorError
@@ -15,64 +15,21 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from models.backbones.base import Backbone, BackboneConfig
+from models.backbones.downloads import Download
 from models.errors import BadModel
-from models.numerics.dense import LinearGELU, has_fast_bfloat16, pack
+from models.numerics.dense import LinearGELU
 
 PATCH = 14
-PREFIX = 5  # The class token and four registers.
-HEAD = 64
+PREFIX = 5  # Tokens before the patches: the class token and four registers.
+HEAD = 64  # Width of one attention head.
 TRAINED_GRID = 37
-FLOAT32_BLOCKS = 2  # Later blocks magnify what these round, so they keep more digits.
+# These first blocks add their results in float32. Later blocks would magnify their rounding errors.
+FLOAT32_BLOCKS = 2
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-
-
-@dataclass(frozen=True)
-class Weights:
-    """A pinned file on huggingface.co."""
-
-    repository: str
-    revision: str
-
-    def fetch(self) -> Path:
-        from huggingface_hub import hf_hub_download
-
-        try:
-            return Path(
-                hf_hub_download(self.repository, "model.safetensors", revision=self.revision)
-            )
-        except Exception as error:  # The hub's client raises errors of several libraries.
-            raise BadModel(
-                f"the backbone could not be downloaded ({type(error).__name__}). With no network, "
-                f"copy https://huggingface.co/{self.repository}/resolve/{self.revision}/"
-                "model.safetensors to this machine and pass it as --trunk-weights"
-            ) from None
-
-
-SMALL = Weights(
+SMALL = Download(
     "timm/vit_small_patch14_reg4_dinov2.lvd142m", "c04b5193082a8d5b0c4856c7937384a48136c5de"
 )
-
-
-@dataclass(frozen=True)
-class BackboneConfig:
-    width: int
-    layers: tuple[int, ...]  # Blocks, from 0, whose outputs are joined. Later ones are dropped.
-
-    @property
-    def features(self) -> int:
-        return self.width * len(self.layers)
-
-
-def halved(pixels: Tensor) -> Tensor:
-    """[batch, height, width, 3] at half the resolution."""
-    return F.avg_pool2d(pixels.permute(0, 3, 1, 2).float(), 2).permute(0, 2, 3, 1).contiguous()
-
-
-def narrow_type(device: torch.device) -> torch.dtype:
-    """The fastest type for the backbone's matrix products."""
-    if device.type == "cuda":
-        return torch.float16
-    return torch.bfloat16 if has_fast_bfloat16() else torch.float32
 
 
 def _norm(x: Tensor) -> Tensor:
@@ -92,10 +49,10 @@ class Block(nn.Module):
         """Adds to x [batch, tokens, width], which may be of a wider type than the products."""
         qkv = self.qkv(_norm(x).to(dtype)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         if x.is_cpu and dtype == torch.bfloat16:  # Twice as fast as the fused kernel there.
-            q, k, v = qkv.contiguous().flatten(1, 2)  # Each product would copy its own.
+            q, k, v = qkv.contiguous().flatten(1, 2)  # One copy, not one for each product.
             if x.dtype == dtype:
                 logits = torch.bmm(q, k.mT)
-            else:  # Taking each token's own logit off before rounding keeps the large ones exact.
+            else:  # Subtract each token's own logit before rounding, so large logits stay exact.
                 logits = torch.baddbmm((q * k).sum(-1, keepdim=True), q, k.mT, beta=-1)
             mixed = torch.bmm(logits.softmax(-1), v).unflatten(0, (-1, self.heads))
         else:
@@ -105,33 +62,47 @@ class Block(nn.Module):
         return x
 
 
-class Backbone(nn.Module):
+class DinoV2(Backbone):
+    name = "dinov2"
+    patch_size = PATCH
+
     prefix: Tensor
     position: Tensor
 
     def __init__(self, config: BackboneConfig) -> None:
-        super().__init__()
-        self.config, self.dtype = config, torch.bfloat16
+        super().__init__(config)
+        self.dtype = torch.bfloat16
         self.embed = nn.Linear(PATCH * PATCH * 3, config.width)
         self.blocks = nn.ModuleList(Block(config.width) for _ in range(max(config.layers) + 1))
         self.register_buffer("prefix", torch.zeros(1, PREFIX, config.width))
         self.register_buffer("position", torch.zeros(1, config.width, TRAINED_GRID, TRAINED_GRID))
-        # A cycle of references would keep a replaced model in the service's memory.
+        # A weak reference: a cycle would keep a replaced model in the service's memory.
         own = weakref.proxy(self)
         self.positions = lru_cache(maxsize=64)(lambda *grid: own._positions(*grid))
         self.requires_grad_(False).compute_in(self.dtype)
 
+    @classmethod
+    def pretrained(cls, layers: tuple[int, ...], file: Path | None = None) -> Self:
+        """The file has timm's names for the weights."""
+        file = file or SMALL.fetch()
+        try:
+            weights = {name: tensor.float() for name, tensor in load_file(file).items()}
+            with torch.device("meta"):
+                backbone = cls(BackboneConfig(weights["cls_token"].shape[-1], layers, cls.name))
+            backbone.load_state_dict(_folded(weights, len(backbone.blocks)), assign=True)
+        except (OSError, SafetensorError, KeyError, RuntimeError) as error:
+            raise BadModel(
+                f"{file} is not a safetensors file of a DINOv2 ViT with registers: {error}"
+            ) from None
+        return backbone
+
     def compute_in(self, dtype: torch.dtype) -> None:
-        """Sets the type of the matrix products."""
         self.dtype = dtype
         self.embed.to(dtype)
         self.blocks.to(dtype)
 
-    def ready_on(self, device: torch.device) -> None:
-        """For use without a runner. Afterwards it cannot be saved."""
-        self.to(device).compute_in(narrow_type(device))
-        if device.type == "cpu":
-            pack(self)
+    def constants(self, rows: int, columns: int) -> list[Tensor]:
+        return [self.positions(rows, columns)]
 
     def _positions(self, rows: int, columns: int) -> Tensor:
         grid = F.interpolate(self.position, (rows, columns), mode="bicubic", antialias=True)
@@ -141,34 +112,18 @@ class Backbone(nn.Module):
         return tokens
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """From [batch, height, width, 3] of 0 to 255, float32 [batch, rows, columns, features] of
-        the patches, and the class token, which speaks for them all, as [batch, 1, 1, width]."""
         batch, rows, columns = len(pixels), pixels.shape[1] // PATCH, pixels.shape[2] // PATCH
         patches = pixels.view(batch, rows, PATCH, columns, PATCH * 3).transpose(2, 3)
         # Whole numbers this small are exact in 16-bit floats.
         x = self.embed((patches.reshape(batch, rows * columns, -1).float() - 128).to(self.dtype))
         x = torch.cat([self.prefix.expand(batch, -1, -1), x + self.positions(rows, columns)], 1)
-        layers = []
+        outputs = []
         for index, block in enumerate(self.blocks):
             x = block(x if index < FLOAT32_BLOCKS else x.to(self.dtype), self.dtype)
             if index in self.config.layers:
-                layers.append(_norm(x.float()))
-        patches = torch.cat([tap[:, PREFIX:] for tap in layers], -1)
-        return patches.unflatten(1, (rows, columns)), layers[-1][:, None, :1]
-
-
-def pretrained(file: Path, layers: tuple[int, ...]) -> Backbone:
-    """A backbone from a safetensors file in timm's naming."""
-    try:
-        weights = {name: tensor.float() for name, tensor in load_file(file).items()}
-        with torch.device("meta"):
-            backbone = Backbone(BackboneConfig(weights["cls_token"].shape[-1], layers))
-        backbone.load_state_dict(_folded(weights, len(backbone.blocks)), assign=True)
-    except (OSError, SafetensorError, KeyError, RuntimeError) as error:
-        raise BadModel(
-            f"{file} is not a safetensors file of a DINOv2 ViT with registers: {error}"
-        ) from None
-    return backbone
+                outputs.append(_norm(x.float()))
+        features = torch.cat([output[:, PREFIX:] for output in outputs], -1)
+        return features.unflatten(1, (rows, columns)), outputs[-1][:, None, :1]
 
 
 def _folded(timm: dict[str, Tensor], depth: int) -> dict[str, Tensor]:

@@ -1,27 +1,25 @@
 """The paper's two models, each of which sees a whole 128 px tile."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from models.detectors.base import Detector, Tensors, barycentre_sums, frame_shares
+from models.detectors.base import Detector, DetectorConfig, Tensors, barycentre_sums, frame_shares
+from models.heads.scorer import Recipe, Scorer, Scorers, Vote
 from models.networks.convolutions import conv_decoder, conv_encoder, resnet_encoder
 from models.networks.sp_vae import SPVAE, SPVAEConfig
 from models.networks.svdd import SVDD, SVDDConfig
-from models.scoring.fusion import Recipe, Vote
 
-Localisation = Literal["reconstruction", "gradient"]
-
-PIXEL_MAPS = get_args(Localisation)
 SIDE, PATCH_SIZE = 128, 16
-CUT = 1.5  # Deviations above the mean pixel at which the mask begins.
 
 
 @dataclass(frozen=True)
-class PaperConfig:
+class PaperConfig(DetectorConfig):
+    name = "paper"
+    pixel_maps = ("reconstruction", "gradient")
+
     curvature: float = -1.0
     hidden: int = 400
     latent: int = 6
@@ -30,10 +28,14 @@ class PaperConfig:
     svdd_widths: tuple[int, int] = (128, 2)
 
     @property
+    def scorers(self) -> Scorers:
+        return {"sp_vae": Scorer, "svdd": Scorer}
+
+    @property
     def recipe(self) -> Recipe:
         return Recipe((Vote({"sp_vae": 1}), Vote({"svdd": 1})), heat={})
 
-    def detector(self) -> "PaperDetector":
+    def build(self) -> "PaperDetector":
         return PaperDetector(self)
 
 

@@ -52,6 +52,10 @@ class Tile:
     rows: Span
     columns: Span
 
+    @property
+    def is_whole_frame(self) -> bool:
+        return all(span.stop - span.start == span.frame for span in (self.rows, self.columns))
+
 
 @dataclass(frozen=True)
 class Plan:

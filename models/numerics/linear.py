@@ -22,9 +22,27 @@ def farthest_points(x: Tensor, count: int) -> list[int]:
     """Greedy cover of x, searched in a random projection that fits the CPU's cache."""
     points = product(torch.randn(64, x.shape[1]), x)
     norms = points.square().sum(0)
-    nearest, chosen = torch.full_like(norms, torch.inf), [0]
+    distances, chosen = torch.full_like(norms, torch.inf), [0]
     while len(chosen) < count:
         last = chosen[-1]
         gaps = torch.addmv(norms + norms[last], points.T, points[:, last], alpha=-2)
-        chosen.append(int(torch.minimum(nearest, gaps, out=nearest).numpy().argmax()))
+        chosen.append(int(torch.minimum(distances, gaps, out=distances).numpy().argmax()))
     return chosen
+
+
+def whitening(x: Tensor, floor: float) -> Tensor:
+    """A matrix whose rows give every direction of x a variance near 1. See `spectrum`."""
+    variances, axes = spectrum(x, floor)
+    return axes * variances[:, None] ** -0.5
+
+
+def scale_to(length: float, x: Tensor) -> Tensor:
+    """The factor that gives the rows of x this root mean square length."""
+    return length / (x * x).sum(-1).mean().sqrt().clamp_min(1e-3)
+
+
+def nearest(x: Tensor, centres: Tensor) -> Tensor:
+    """For each row of x, the index of the nearest centre."""
+    half = (centres * centres).sum(-1) / 2
+    parts = [product(part, centres).sub_(half).numpy().argmax(1) for part in x.split(512)]
+    return torch.cat([torch.from_numpy(part) for part in parts])

@@ -10,7 +10,8 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from models.backbones.dinov2 import PATCH, Backbone
+from models.backbones.base import Backbone
+from models.backbones.dinov2 import PATCH
 from models.images.tiling import DEFECT, Tiling
 from models.pathology import clustering
 from models.pathology.clustering import blur

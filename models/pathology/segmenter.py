@@ -9,14 +9,15 @@ import numpy as np
 import torch
 from pydantic import TypeAdapter
 
-from models.backbones import dinov2
-from models.backbones.dinov2 import Backbone, BackboneConfig
+from models.backbones.base import BackboneConfig
+from models.backbones.dinov2 import DinoV2
 from models.detectors.base import Tensors
 from models.errors import GyroscanError, ImageTooLarge
 from models.images.levels import Levels, value_range
 from models.images.photo import Photo
 from models.pathology.regions import LAYER, Regions
 from models.pathology.windows import WINDOW, Windows
+from models.runners.base import prepare_backbone
 from models.storage import checkpoint
 from models.storage.migrations import current_spec
 from models.storage.model import read_weights, write_folder
@@ -56,7 +57,7 @@ def _read(photo: Photo, spec: SegmenterSpec) -> tuple[np.ndarray, np.ndarray]:
 
 def _ready(method: Windows | Regions) -> None:
     if isinstance(method, Regions):
-        method.backbone.ready_on(torch.device("cpu"))
+        prepare_backbone(method.backbone, "cpu")
 
 
 class Segmenter:
@@ -74,9 +75,7 @@ class Segmenter:
         backbone_weights: Path | None = None,
     ) -> "Segmenter":
         torch.manual_seed(0)
-        backbone = (
-            None if paper else dinov2.pretrained(backbone_weights or dinov2.SMALL.fetch(), (LAYER,))
-        )
+        backbone = None if paper else DinoV2.pretrained((LAYER,), backbone_weights)
         method = Regions(clusters, backbone) if backbone else Windows(clusters)
         weights = method.state_dict()  # Learning fills these in place.
         _ready(method)
@@ -108,7 +107,7 @@ class Segmenter:
         spec = _SPEC.validate_python(current_spec(checkpoint.manifest(folder, label), {}))
         with torch.device("meta"):
             method = (
-                Regions(spec.clusters, Backbone(spec.backbone))
+                Regions(spec.clusters, spec.backbone.build())
                 if spec.backbone
                 else Windows(spec.clusters)
             )

@@ -1,120 +1,125 @@
-"""A detector on a GPU: half precision, pinned memory, and CUDA graphs on two streams."""
+"""A detector on an NVIDIA GPU: half precision, pinned memory, and CUDA graphs on two streams."""
 
-import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from queue import Queue
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from queue import SimpleQueue
 
 import torch
 from torch import Tensor
 
 from models.detectors.base import Detector, Tensors
-from models.errors import GyroscanError
 from models.images.tiling import Tile
 from models.runners.base import Runner, Shape, TileOutput, inputs
 
-BUCKETS = (1, 2, 4, 8, 16, 32, 64)
+BUCKETS = (1, 2, 4, 8, 16, 32, 64)  # A batch is padded to the next of these sizes.
+LANES = 2  # While one lane computes, the other copies.
 
 
-def _pinned_like(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+class Lanes:
+    """The streams of one GPU. All models share them, and a stream has one user at a time.
+
+    Models cannot have streams of their own: torch has 32, and gives them out again in turn.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        with torch.cuda.device(device):
+            # Graphs on one stream never run at the same time, so they can share their memory.
+            self.pools = {torch.cuda.Stream(): torch.cuda.MemPool() for _ in range(LANES)}
+        self._free: SimpleQueue[torch.cuda.Stream] = SimpleQueue()
+        for stream in self.pools:
+            self._free.put(stream)
+
+    @contextmanager
+    def take(self) -> Iterator[torch.cuda.Stream]:
+        """Waits for a free stream, and makes it this thread's current one."""
+        stream = self._free.get()
+        try:
+            with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+                yield stream
+        finally:
+            self._free.put(stream)
+
+
+lanes_of = cache(Lanes)
 
 
 class Graph:
-    """One captured pass for a fixed shape and batch size, with its copies to and from the card."""
+    """One recorded pass for a fixed shape and batch size, with its copies to and from the GPU."""
 
     def __init__(
         self,
         forward: Callable[[Sequence[Tensor]], Sequence[Tensors]],
         example: Sequence[Tensor],
-        lane: "Lane",
+        pool: torch.cuda.MemPool,
     ) -> None:
+        self.stream = torch.cuda.current_stream()
         self.staged = [tensor.pin_memory() for tensor in example]
-        self.arguments = [tensor.to(lane.stream.device) for tensor in example]
-        # This eager pass also lets the libraries allocate what a capture may not.
+        self.arguments = [tensor.to(self.stream.device) for tensor in example]
+        # This ordinary pass also lets the libraries allocate, which is forbidden while recording.
         self.results = [
-            {name: _pinned_like(tensor) for name, tensor in part.items()}
+            {name: torch.empty(t.shape, dtype=t.dtype, pin_memory=True) for name, t in part.items()}
             for part in forward(self.arguments)
         ]
-        lane.stream.synchronize()
+        self.stream.synchronize()
         self.graph = torch.cuda.CUDAGraph()
-        # Other threads may be serving another model meanwhile.
-        with torch.cuda.graph(self.graph, lane.pool, lane.stream, "thread_local"):
+        # "thread_local", because other threads may be serving meanwhile.
+        self.graph.capture_begin(pool.id, capture_error_mode="thread_local")  # type: ignore[arg-type]
+        try:
             for argument, staged in zip(self.arguments, self.staged, strict=True):
                 argument.copy_(staged, non_blocking=True)
             for results, part in zip(self.results, forward(self.arguments), strict=True):
                 for name, tensor in part.items():
                     results[name].copy_(tensor, non_blocking=True)
+        finally:
+            self.graph.capture_end()
 
     def replay(self, tiles: Sequence[Tile]) -> Sequence[Tensors]:
-        """Rows past the tiles keep old pixels; no row affects another, and theirs go unread."""
+        """The padding rows keep old pixels. That is safe, since no row affects another."""
         inputs(tiles, out=self.staged)
         self.graph.replay()
-        torch.cuda.current_stream().synchronize()
+        self.stream.synchronize()
         return self.results
 
 
-@dataclass
-class Lane:
-    """While one lane computes, the other copies."""
-
-    stream: torch.cuda.Stream
-    pool: Any = field(default_factory=torch.cuda.graph_pool_handle)
-    graphs: dict[tuple[Shape, int], Graph] = field(default_factory=dict)
-
-
 class CudaRunner(Runner):
+    name = "cuda"
+    priority = 10
     max_batch = BUCKETS[-1]
-    lanes = 2
+    lanes = LANES
 
     def __init__(self, detector: Detector, device: torch.device, exact: bool = False) -> None:
-        self.device = device
-        super().__init__(detector, exact)
-        self._all = [Lane(torch.cuda.Stream(device)) for _ in range(self.lanes)]
-        self._free: Queue[Lane] = Queue()
-        for lane in self._all:
-            self._free.put(lane)
-        self._busy = threading.local()
-        self._captured: list[Tensor] = []
-        torch.cuda.synchronize(device)
+        super().__init__(detector, device, exact)
+        torch.cuda.current_stream(device).synchronize()  # The lanes will read these weights.
+        self._lanes = lanes_of(device)
+        self._graphs: dict[tuple[torch.cuda.Stream, Shape, int], Graph] = {}
+        self._constants: list[Tensor] = []
+
+    @classmethod
+    def device_count(cls) -> int:
+        return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+    @classmethod
+    def fast_type(cls) -> torch.dtype:
+        return torch.float16
 
     @torch.inference_mode()
     def warm_up(self, tile: Tile) -> None:
-        """Captures graphs for tiles like this one. Other shapes run without a graph."""
-        self._captured += self.detector.constants(*tile.pixels.shape[:2])
-        torch.cuda.synchronize(self.device)
-        for lane in self._all:
-            with torch.cuda.device(self.device), torch.cuda.stream(lane.stream):
-                for size in reversed(BUCKETS):
-                    graph = Graph(self._forward, inputs([tile] * size), lane)
-                    lane.graphs[tile.pixels.shape, size] = graph
+        """Records graphs for tiles like this one. Tiles of other shapes run without a graph."""
+        self._constants += self.detector.constants(*tile.pixels.shape[:2])
+        missing = {stream: list(BUCKETS) for stream in self._lanes.pools}
+        while any(missing.values()):
+            with self._lanes.take() as stream:  # One graph at a time, so that serving goes on.
+                if missing[stream]:
+                    size = missing[stream].pop()
+                    graph = Graph(self._forward, inputs([tile] * size), self._lanes.pools[stream])
+                    self._graphs[stream, tile.pixels.shape, size] = graph
 
     def run(self, tiles: Sequence[Tile]) -> list[TileOutput]:
-        lane = self._busy.lane = self._free.get()
-        try:
-            with torch.cuda.device(self.device), torch.cuda.stream(lane.stream):
-                return super().run(tiles)
-        finally:
-            self._free.put(lane)
+        with self._lanes.take():
+            return super().run(tiles)
 
     def _execute(self, tiles: Sequence[Tile]) -> Sequence[Tensors]:
         bucket = next((size for size in BUCKETS if size >= len(tiles)), 0)
-        if graph := self._busy.lane.graphs.get((tiles[0].pixels.shape, bucket)):
-            return graph.replay(tiles)
-        return [{name: t.cpu() for name, t in part.items()} for part in super()._execute(tiles)]
-
-
-def device_for(name: str) -> torch.device:
-    """`name` is cpu, cuda, cuda:N, or auto for the first GPU if there is one."""
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    index = int(name.partition(":")[2] or 0)
-    if index >= torch.cuda.device_count():
-        raise GyroscanError(f"there is no GPU {index}: torch sees {torch.cuda.device_count()}")
-    return torch.device("cuda", index)
-
-
-def runner_for(detector: Detector, device: str = "auto", exact: bool = False) -> Runner:
-    chosen = device_for(device)
-    return Runner(detector, exact) if chosen.type == "cpu" else CudaRunner(detector, chosen, exact)
+        graph = self._graphs.get((torch.cuda.current_stream(), tiles[0].pixels.shape, bucket))
+        return graph.replay(tiles) if graph else super()._execute(tiles)

@@ -36,11 +36,11 @@ def baseline(
     """The arrays that a `Drift` compares with, from good frames and a few of their pictures."""
 
     def embedding(change: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        return np.mean([read(change(pixels)).arrays["sp_vae_embedding"] for pixels in samples], 0)
+        return np.mean([read(change(pixels)).embedding() for pixels in samples], 0)
 
     plain = embedding(lambda pixels: pixels)
     return {
-        "embeddings": np.stack([output.arrays["sp_vae_embedding"] for output in good]),
+        "embeddings": np.stack([output.embedding() for output in good]),
         "thumbnails": np.stack([output.arrays["thumbnail"] for output in good]),
         **{
             f"moves_{cause}": np.stack([embedding(t) - plain for t in trials])
@@ -104,9 +104,7 @@ class Drift:
 
     def add(self, output: NetworkOutput) -> None:
         arrays = output.arrays
-        self._recent.append(
-            (ImageStats.of(output), arrays["thumbnail"], arrays["sp_vae_embedding"])
-        )
+        self._recent.append((ImageStats.of(output), arrays["thumbnail"], output.embedding()))
 
     def strengths(self) -> dict[str, float]:
         """For each cause, how far the last frames have moved: above 1 is past its limit."""

@@ -25,7 +25,7 @@ class ImageStats:
         s = dict(zip(STATISTICS, output.arrays["statistics"].tolist(), strict=True))
         focus = s["sharpness"] / max(s["contrast"], 1)
         aspect = output.width / output.height
-        return cls(s["brightness"], s["glare"], focus, aspect, output.arrays["sp_vae"].size)
+        return cls(s["brightness"], s["glare"], focus, aspect, output.rows * output.columns)
 
 
 def fewest_pixels(sizes: Sequence[Sequence[int]], tiling: Tiling) -> int:
@@ -51,17 +51,20 @@ class Limits:
 
     @classmethod
     def around(
-        cls, looks: Sequence[ImageStats], sizes: Sequence[tuple[int, int]], tiling: Tiling
+        cls, all_stats: Sequence[ImageStats], sizes: Sequence[tuple[int, int]], tiling: Tiling
     ) -> "Limits":
-        glare = max(look.glare for look in looks)
-        narrowest, widest = min(look.aspect for look in looks), max(look.aspect for look in looks)
+        glare = max(stats.glare for stats in all_stats)
+        narrowest, widest = (
+            min(stats.aspect for stats in all_stats),
+            max(stats.aspect for stats in all_stats),
+        )
         slack = ASPECT_SLACK * (widest / narrowest) ** 0.5  # Where shapes vary, more are to come.
         return cls(
-            darkest=0.35 * min(look.brightness for look in looks),
+            darkest=0.35 * min(stats.brightness for stats in all_stats),
             most_glare=glare + 0.3,
-            least_focus=0.3 * min(look.focus for look in looks),
+            least_focus=0.3 * min(stats.focus for stats in all_stats),
             aspects=(narrowest / slack, widest * slack),
-            fewest_patches=min(look.patches for look in looks) // 2,
+            fewest_patches=min(stats.patches for stats in all_stats) // 2,
             fewest_pixels=fewest_pixels(sizes, tiling),
         )
 
@@ -71,18 +74,20 @@ class Limits:
         return self.aspects[1] / self.aspects[0] < 1.05 * ASPECT_SLACK**2
 
     def fault(self, output: NetworkOutput) -> str | None:
-        look, (narrowest, widest) = ImageStats.of(output), self.aspects
-        if not narrowest <= look.aspect <= widest:
+        stats, (narrowest, widest) = ImageStats.of(output), self.aspects
+        if not narrowest <= stats.aspect <= widest:
             return (
-                f"wrong shape: the frame's width is {look.aspect:.2f} times its height, "
+                f"wrong shape: the frame's width is {stats.aspect:.2f} times its height, "
                 f"and the model takes {narrowest:.2f} to {widest:.2f}"
             )
-        if look.patches < self.fewest_patches or output.width * output.height < self.fewest_pixels:
+        if stats.patches < self.fewest_patches or output.width * output.height < self.fewest_pixels:
             return "too small: the frame has far fewer pixels than the model was fitted on"
-        if look.brightness < self.darkest:
-            return f"too dark: brightness is {look.brightness:.0f}, the limit {self.darkest:.0f}"
-        if look.glare > self.most_glare:
-            return f"glare: {look.glare:.0%} of the frame is white, the limit {self.most_glare:.0%}"
-        if look.focus < self.least_focus:
-            return f"blurred or blank: focus is {look.focus:.3f}, the limit {self.least_focus:.3f}"
+        if stats.brightness < self.darkest:
+            return f"too dark: brightness is {stats.brightness:.0f}, the limit {self.darkest:.0f}"
+        if stats.glare > self.most_glare:
+            return (
+                f"glare: {stats.glare:.0%} of the frame is white, the limit {self.most_glare:.0%}"
+            )
+        if stats.focus < self.least_focus:
+            return f"blurred or blank: focus is {stats.focus:.3f}, the limit {self.least_focus:.3f}"
         return None

@@ -12,16 +12,6 @@ FULL_HEAT = 3.0  # The same scale for every frame, so that a good part looks col
 RED = (40, 40, 255)
 
 
-def png(pixels: np.ndarray) -> bytes:
-    """Of grey or BGR pixels."""
-    return cv2.imencode(".png", pixels)[1].tobytes()
-
-
-def bmp(pixels: np.ndarray) -> bytes:
-    """Of RGB pixels: the quickest way onto the path that files take."""
-    return cv2.imencode(".bmp", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))[1].tobytes()
-
-
 def label_png(labels: np.ndarray) -> bytes:
     """Its values are the labels, and its palette makes them visible."""
     hues = np.arange(256) * 69 % 180  # Steps near the golden angle keep neighbours apart.

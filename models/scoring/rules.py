@@ -2,23 +2,26 @@
 
 import base64
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import cv2
 import numpy as np
 
-from models.detectors.paper import PIXEL_MAPS, Localisation
+from models.detectors.base import DetectorConfig
 from models.errors import GyroscanError
+from models.heads.scorer import Maps, Scorer
+from models.images.encoding import png
 from models.images.painted import marked_pixels
 from models.images.photo import Photo
-from models.scoring.fusion import Fusion, Maps
-from models.scoring.masks import Region
-from models.scoring.pictures import png
+from models.scoring.fusion import Fusion
+from models.scoring.masks import Mask
+
+Localisation = Literal["reconstruction", "gradient"]
 
 ZONE_SIDE = 1024
-MOST_FORGIVEN = 0.15  # Of a frame: many specks together are a defect.
+MOST_FORGIVEN = 0.15  # Specks that together cover more of the frame than this are a defect.
 
 
 @dataclass(frozen=True)
@@ -61,11 +64,10 @@ def zones_from(photo: Photo, frame_size: tuple[int, int]) -> str | None:
     return base64.b64encode(png(small)).decode() if mask.any() else None
 
 
-def specks(
-    regions: Sequence[Region], least_area: float, width: int, height: int, margin: float
-) -> np.ndarray | None:
-    """Zones over the regions that are too small to count, with the patch that they spill into."""
-    small = [region.box for region in regions if region.area < least_area]
+def speck_zones(mask: Mask, least_area: float, margin: float) -> np.ndarray | None:
+    """Zones over the regions that are too small to count. `margin` widens each, in pixels."""
+    width, height = mask.width, mask.height
+    small = [region.box for region in mask.regions if region.area < least_area]
     if not small:
         return None
     scale = min(1.0, ZONE_SIDE / max(width, height), 8 / margin)
@@ -79,13 +81,13 @@ def specks(
     return zones if zones.mean() <= MOST_FORGIVEN else None
 
 
-def without(maps: Maps, zones: np.ndarray, fusion: Fusion) -> dict[str, np.ndarray]:
-    """The maps with what lies in the zones set to the level of an ordinary patch."""
-    changed = dict(maps)
-    for name in maps.keys() & {*fusion.scales, *PIXEL_MAPS} - {"layout", "whole"}:
-        cover = cv2.resize(zones, maps[name].shape[::-1], interpolation=cv2.INTER_AREA)
-        # Patch maps keep every patch that is mostly outside the zones.
-        hidden = cover >= (0.1 if name == "positions" else 0.5)
-        ordinary = np.minimum(maps[name], fusion.floors.get(name, 0))
-        changed[name] = np.where(hidden, ordinary, maps[name])
-    return changed
+def hide_zones(
+    maps: Maps, zones: np.ndarray, network: DetectorConfig, fusion: Fusion
+) -> dict[str, np.ndarray]:
+    """The maps, as if everything inside the zones were ordinary."""
+    hidden = dict(maps)
+    for name, scorer in network.scorers.items():
+        hidden[name] = scorer.hide(maps[name], zones, fusion.floors[name])
+    for name in network.pixel_maps:
+        hidden[name] = Scorer.hide(maps[name], zones, 0)
+    return hidden

@@ -18,4 +18,6 @@ def current_spec(manifest: dict[str, Any], evidence: Mapping[str, np.ndarray]) -
             sizes = [*evidence["image_sizes"].tolist(), spec["frame_size"]]
             fewest = fewest_pixels(sizes, Tiling(**spec["tiling"]))
             spec["limits"] = spec["limits"] | {"fewest_pixels": fewest}
+    if "heads" in spec.get("network", {}):  # Up to release 0.2, only the scales name the heads.
+        spec["network"].setdefault("head_names", list(spec["fusion"]["scales"]))
     return spec

@@ -1,18 +1,17 @@
 """A fitted model as plain data: everything that inspecting needs, and what it was judged on."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
-from pydantic import TypeAdapter
+from pydantic import PlainSerializer, PlainValidator, TypeAdapter
 from safetensors import numpy as numpy_files
 from safetensors import torch as torch_files
 
-from models.detectors.base import Detector, Tensors, restore
-from models.detectors.features import FeatureConfig
-from models.detectors.paper import PaperConfig
+from models.detectors.base import DETECTORS, Detector, DetectorConfig, Tensors
+from models.errors import BadModel
 from models.images.levels import Levels
 from models.images.tiling import Tiling
 from models.scoring.calibration import Calibration
@@ -24,8 +23,14 @@ from models.storage import checkpoint
 from models.storage.migrations import current_spec
 from models.storage.stored_names import spec_to_stored, weights_from_stored, weights_to_stored
 
-# Raise this when the same weights and bytes start to give another output: it empties caches.
-OUTPUT_VERSION = 2
+# Raise this when the same weights and image give another `NetworkOutput`. It empties the caches.
+OUTPUT_VERSION = 3
+
+
+def _detector_config(fields: dict[str, Any]) -> DetectorConfig:
+    """Imports only the kind of detector that this model has."""
+    kind = DETECTORS["features" if "backbone" in fields else "paper"]
+    return TypeAdapter(kind).validate_python(fields)
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ class Spec:
     frame_size: tuple[int, int]  # The commonest width and height in training.
     levels: Levels
     tiling: Tiling
-    network: FeatureConfig | PaperConfig
+    network: Annotated[DetectorConfig, PlainValidator(_detector_config), PlainSerializer(asdict)]
     fusion: Fusion
     calibration: Calibration
     limits: Limits
@@ -73,15 +78,14 @@ class Model:
     fingerprint: str = ""  # Of the weights and preprocessing, once stored.
 
     def detector(self, with_features: bool = False) -> Detector:
-        return restore(self.spec.network, self.weights, with_features)
+        return self.spec.network.restore(self.weights, with_features)
 
     def with_rules(self, rules: Rules) -> "Model":
         """Calibrated again, from the stored held-out scores, for the heads that now vote."""
         recipe = self.spec.network.recipe
-        if rules.ignore:  # What lies in a zone spills into every window of this head.
-            recipe = recipe.without("layout")
-        if rules.ignore or rules.least_area:  # This head knows neither places nor sizes.
-            recipe = recipe.without("whole")
+        for name, scorer in self.spec.network.scorers.items():
+            if not scorer.votes_under(zones=bool(rules.ignore), least_area=bool(rules.least_area)):
+                recipe = recipe.without(name)
         fusion = replace(self.spec.fusion, recipe=recipe)
         columns = zip(
             *(self.evidence[f"score_{name}"].tolist() for name in fusion.scales), strict=True
@@ -99,14 +103,14 @@ class Model:
     def load(cls, folder: Path, label: str) -> "Model":
         manifest = checkpoint.manifest(folder, label)
         evidence = numpy_files.load_file(folder / checkpoint.EVIDENCE)
-        spec = current_spec(manifest, evidence)
-        reads = [spec[part] for part in ("levels", "tiling", "network")]
-        return cls(
-            _SPEC.validate_python(spec),
-            read_weights(folder),
-            evidence,
-            checkpoint.digest([OUTPUT_VERSION, manifest["checksums"][checkpoint.WEIGHTS], reads]),
-        )
+        spec = _SPEC.validate_python(current_spec(manifest, evidence))
+        try:
+            spec.network.scorers  # noqa: B018  This looks up every head.
+        except KeyError as error:
+            raise BadModel(f"{label} needs the head {error}: upgrade gyroscan") from None
+        inputs = _SPEC.dump_python(spec, mode="json", include={"levels", "tiling", "network"})
+        parts = [OUTPUT_VERSION, manifest["checksums"][checkpoint.WEIGHTS], inputs]
+        return cls(spec, read_weights(folder), evidence, checkpoint.digest(parts))
 
 
 def write_folder(

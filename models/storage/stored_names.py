@@ -19,6 +19,16 @@ SPEC_KEYS = {
 # The start of a tensor's name in the code, and in weights.safetensors.
 WEIGHT_PREFIXES = {
     "backbone.": "trunk.",
+    "projection.": "heads.project.",
+    "heads.detail.projection.": "heads.project_detail.",
+    "heads.novelty.taught_good.": "heads.excused.",
+    "heads.sp_vae.vae.": "heads.sp_vae.",
+    "heads.novelty.svdd.": "heads.novelty.",
+    "heads.flaw.svdd.": "heads.flaw.",
+    "heads.detail.svdd.": "heads.detail.",
+    "heads.layout.svdd.": "heads.layout.",
+    "heads.positions.svdd.": "heads.positions.",
+    "heads.whole.svdd.": "heads.whole.",
 }
 
 

@@ -9,15 +9,16 @@ from dataclasses import astuple, dataclass
 import numpy as np
 from PIL import Image
 
-from models.detectors.paper import PIXEL_MAPS
-from models.images.levels import Levels
+from models.detectors.base import DetectorConfig
+from models.heads.novelty import NoveltyHead
+from models.heads.scorer import Recipe
+from models.images.encoding import bmp
 from models.images.photo import Photo
 from models.runners.base import Arrays, Runner
 from models.scoring import drift
-from models.scoring.frames import Frame, NetworkOutput
-from models.scoring.fusion import Fusion, Recipe, raw_scores
+from models.scoring.frames import Frame, NetworkOutput, read_8_bits
+from models.scoring.fusion import Fusion
 from models.scoring.limits import ImageStats
-from models.scoring.pictures import bmp
 from models.training.job import Job
 
 TYPICAL_IMAGES, WORST_IMAGES = 16, 8
@@ -36,10 +37,10 @@ class HeldOut:
     pixel_moments: dict[str, tuple[float, float]]
 
     @classmethod
-    def of(cls, image: int, output: NetworkOutput) -> "HeldOut":
-        scores = raw_scores(output.arrays)
+    def of(cls, image: int, output: NetworkOutput, network: DetectorConfig) -> "HeldOut":
+        scores = network.raw_scores(output.arrays)
         medians = {name: float(np.median(output.arrays[name])) for name in scores}
-        maps = {name: output.arrays[name] for name in PIXEL_MAPS if name in output.arrays}
+        maps = {name: output.arrays[name] for name in network.pixel_maps}
         moments = {name: (float(m.mean()), float((m * m).mean())) for name, m in maps.items()}
         return cls(image, scores, medians, ImageStats.of(output), moments)
 
@@ -82,7 +83,7 @@ def gather(
         kept[f"image_{index}"] = _small_copy(frame)
 
     def read(pixels: np.ndarray) -> NetworkOutput:
-        return Frame(Photo(bmp(pixels)), job.tiling, Levels()).read(runner)
+        return read_8_bits(bmp(pixels), job.tiling, runner)
 
     kept["cell_rows"] = np.unique(np.linspace(0, len(held_out) - 1, FRAMES).astype(int))
     outputs, patches = [], []
@@ -90,10 +91,11 @@ def gather(
         outputs.append(output := frame.read(runner))
         if (features := output.arrays.pop("features", None)) is not None:
             unusual = np.resize(
-                np.argsort(-output.arrays["novelty"], None), min(PATCHES, job.tiling.patches)
+                np.argsort(-output.arrays[NoveltyHead.name], None), min(PATCHES, job.tiling.patches)
             )
             patches.append(features.reshape(-1, features.shape[2])[unusual].astype(np.float16))
-        output.arrays.pop("detail_features", None)
+        for name in [name for name in output.arrays if name.endswith("_features")]:
+            del output.arrays[name]  # They are large, and every output is kept until the end.
     samples = [
         np.asarray(Photo(kept[f"image_{n}"].tobytes()).decode().convert("RGB")) for n in range(3)
     ]

@@ -1,38 +1,69 @@
-"""Learns heads on a frozen backbone."""
+"""Fits the heads on a frozen backbone."""
 
 from dataclasses import replace
 
 import numpy as np
 import torch
 
-from models.backbones import dinov2
-from models.detectors.features import FeatureConfig, HeadsConfig
-from models.heads.training_set import Training, train_heads
-from models.runners.cuda import device_for
+from models.backbones.base import BACKBONES
+from models.detectors.features import FeatureConfig
+from models.heads.base import HEADS, HeadsConfig
+from models.heads.training_set import Patches, Training, TrainingSet, project
+from models.runners.base import prepare_backbone
 from models.scoring.frames import aligned
 from models.training.job import Job, Trained
-from models.training.sampling import Sample, sample
+from models.training.sampling import sample
 
 
 class FeatureLearner:
     def __init__(
-        self, job: Job, layers: tuple[int, ...], heads: HeadsConfig, training: Training
+        self,
+        job: Job,
+        backbone_name: str,
+        layers: tuple[int, ...],
+        heads: HeadsConfig,
+        training: Training,
     ) -> None:
-        backbone = dinov2.pretrained(job.backbone_weights or dinov2.SMALL.fetch(), layers)
-        self._weights = backbone.state_dict(prefix="backbone.")
-        backbone.ready_on(device_for(job.device))
-
-        def read(label: str, halve: bool) -> Sample:
-            return sample(job.all_frames(label), job.plans(), backbone, job.seed, halve)
-
-        self._sample = read("Reading images", halve=heads.detail)
-        self._detail = read("Reading their detail", halve=False) if heads.detail else None
-        self.thumbnails, self.oddness = self._sample.thumbnails, self._sample.oddness
+        backbone = BACKBONES[backbone_name].pretrained(layers, job.backbone_weights)
+        self._backbone, self._weights = backbone.config, backbone.state_dict(prefix="backbone.")
+        prepare_backbone(backbone, job.device)
+        self._sample, self.thumbnails, self.oddness = sample(
+            job, "Reading images", backbone, halve=heads.detail
+        )
+        self._fine = sample(job, "Reading their detail", backbone)[0] if heads.detail else None
         self._heads = replace(heads, wholes=int(aligned(self.thumbnails)))
         self._training = training
 
+    @torch.no_grad()
     def train(self, images: np.ndarray) -> Trained:
-        chosen = torch.from_numpy(images)
-        heads, config = train_heads(self._sample, chosen, self._heads, self._training, self._detail)
-        weights = self._weights | heads.state_dict(prefix="heads.")
-        return Trained(FeatureConfig(self._sample.backbone, config), weights)
+        chosen, found = torch.from_numpy(images), self._sample
+        good, grids = found.patches.of(chosen), found.grids.of(chosen, self._heads.layouts)
+        config = self._config(len(good), len(grids))
+        detector = config.build()
+        patches = Patches.fit(
+            detector.projection, good, found.flaws.of(chosen), config.heads.centres
+        )
+        data = TrainingSet(
+            patches, project(detector.projection, grids), self._training, chosen, found, self._fine
+        )
+        for head in detector.each_head():
+            head.fit(data)
+        return Trained(config, detector.state_dict() | self._weights)
+
+    def _config(self, patches: int, frames: int) -> FeatureConfig:
+        """The preset's sizes, made smaller where there is too little data for them."""
+        asked, most_centres = self._heads, max(1, patches // 4)
+        width = min(asked.features, self._backbone.features)
+        heads = replace(
+            asked,
+            features=width,
+            directions=min(asked.directions, width),
+            centres=min(asked.centres, most_centres),
+            detail_centres=min(asked.detail_centres, most_centres),
+            layouts=frames,
+        )
+        # The SP-VAE starts from random weights. Built first, it starts alike beside any heads.
+        names = sorted(HEADS, key=lambda name: name != "sp_vae")
+        return FeatureConfig(
+            self._backbone, heads, tuple(n for n in names if HEADS[n].wanted(heads))
+        )

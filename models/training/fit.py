@@ -8,19 +8,19 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from models.detectors.base import restore
 from models.errors import BadFolder
 from models.images.levels import Levels
-from models.images.photo import Photo
-from models.runners.cuda import runner_for
+from models.progress import Progress
+from models.runners.base import runner_for
 from models.scoring.calibration import Calibration
 from models.scoring.disc import DiscProjection
-from models.scoring.frames import Frame
+from models.scoring.frames import read_8_bits
 from models.scoring.limits import Limits
 from models.scoring.rules import Rules
 from models.storage.model import Model, Spec
 from models.training import evidence
-from models.training.job import Job, Progress
+from models.training.feature_learner import FeatureLearner
+from models.training.job import Job
 from models.training.presets import Preset
 from models.training.screening import FOLDS, Screening
 from models.training.survey import duplicate_groups, survey
@@ -73,7 +73,10 @@ def fit(
 
     most = max(CALIBRATION_IMAGES, round(5 / rules.false_reject_rate))
     screening = Screening(job, learner, groups, most)
-    screened = (screening.every_fold if preset.cross_fitted else screening.one_fold)(keep_outliers)
+    if isinstance(learner, FeatureLearner):
+        screened = screening.every_fold(keep_outliers, learner.oddness)
+    else:
+        screened = screening.one_fold(keep_outliers)
     held_out, suspects, trained = screened.good, screened.suspects, screened.trained
     left_out = [found.files[image] for image in suspects]
     _require_enough(distinct - len(set(groups[suspects])), preset, left_out)
@@ -82,7 +85,7 @@ def fit(
     if preset.cross_fitted:
         trained = learner.train(~np.isin(groups, groups[suspects]))
 
-    runner = runner_for(restore(trained.network, trained.weights, with_features=True), device)
+    runner = runner_for(trained.network.restore(trained.weights, with_features=True), device)
     kept = evidence.gather(job, runner, held_out, scores, suspects)
     limits = Limits.around(
         [row.look for row in held_out], [found.sizes[row.image] for row in held_out], job.tiling
@@ -102,8 +105,9 @@ def fit(
         pixel_levels=evidence.pixel_levels(held_out),
     )
 
-    proof = Frame(Photo(kept["image_0"].tobytes()), job.tiling, Levels()).read(runner)
-    kept["proof"] = np.array([fusion.proof(proof.arrays)])
+    output = read_8_bits(kept["image_0"].tobytes(), job.tiling, runner)
+    self_test = fusion.self_test_scores(trained.network.raw_scores(output.arrays))
+    kept["proof"] = np.array(list(self_test.values()))
 
     highest = np.argsort(scores)[::-1][: min(NAMED, max(1, len(scores) // 5))]
     most_unusual = [found.files[held_out[row].image] for row in highest]

@@ -1,22 +1,19 @@
 """What a fit works on, and what it asks of the learner for a kind of network."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
-from models.detectors.base import Tensors
-from models.detectors.features import FeatureConfig
-from models.detectors.paper import PaperConfig
+from models.detectors.base import DetectorConfig, Tensors
 from models.errors import or_raise
 from models.images.levels import Levels
 from models.images.tiling import Plan, Tiling
+from models.progress import Progress
 from models.scoring.frames import Frame, open_frames
 from models.training.survey import Survey
-
-Progress = Callable[[Iterable[Any], str, int], Iterable[Any]]
 
 
 @dataclass(frozen=True)
@@ -44,7 +41,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Trained:
-    network: FeatureConfig | PaperConfig
+    network: DetectorConfig
     weights: Tensors
 
 
@@ -52,7 +49,6 @@ class Learner(Protocol):
     """Has read every image once."""
 
     thumbnails: np.ndarray
-    oddness: np.ndarray  # Higher for images that are less like the others.
 
     def train(self, images: np.ndarray) -> Trained:
         """A network that has seen only the images that are marked true."""

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from models.heads.scorer import BACKGROUND, PEAK_PATCHES
 from models.numerics.dense import product
 from models.numerics.linear import farthest_points, spectrum
-from models.scoring.fusion import BACKGROUND, PEAK_PATCHES
 from models.training.survey import duplicate_groups
 
 GROUP = 100  # Images that are compared with each other. So time grows in step with their number.

@@ -17,7 +17,7 @@ from models.geometry.space import geoopt
 from models.networks.convolutions import resnet_decoder
 from models.networks.sp_vae import SPVAE
 from models.networks.svdd import SVDD
-from models.runners.cuda import device_for
+from models.runners.base import device_for
 from models.training.job import Job, Trained
 from models.training.runs import Run
 from models.training.sampling import Collector, Quota
@@ -105,7 +105,6 @@ class PaperLearner:
                 if quota.take():
                     tiles.add(torch.tensor(frame.tile(index).pixels)[None], image)
         self._tiles, self.thumbnails = tiles.rows(), np.stack(thumbnails)
-        self.oddness = np.zeros(len(thumbnails))  # It has no features to compare before training.
 
     def train(self, images: np.ndarray) -> Trained:
         tiles = self._tiles.of(torch.from_numpy(images))
@@ -113,7 +112,7 @@ class PaperLearner:
         self._identity = (
             hashlib.sha256(tiles.numpy().data).hexdigest() + hashlib.sha256(settings).hexdigest()
         )
-        detector = self._network.detector().to(self._device)
+        detector = self._network.build().to(self._device)
         self._train_vae(detector.sp_vae, tiles)
         self._train_svdd(detector.svdd, tiles)
         return Trained(self._network, detector.cpu().state_dict())

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
 
-from models.detectors.features import HeadsConfig
+from models.backbones.base import DEFAULT
 from models.detectors.paper import PATCH_SIZE, SIDE, PaperConfig
+from models.heads.base import HeadsConfig
 from models.heads.training_set import Training
 from models.images.tiling import Tiling
 from models.training.feature_learner import FeatureLearner
@@ -19,6 +20,7 @@ class FeaturePreset:
     layers: tuple[int, ...]
     heads: HeadsConfig = field(default_factory=HeadsConfig)
     training: Training = field(default_factory=Training)
+    backbone: str = DEFAULT
     cross_fitted: ClassVar = True
     false_reject_rate: ClassVar = 0.01
 
@@ -27,7 +29,7 @@ class FeaturePreset:
         return replace(self, tiling=tiling, heads=replace(self.heads, curvature=curvature))
 
     def learner(self, job: Job) -> Learner:
-        return FeatureLearner(job, self.layers, self.heads, self.training)
+        return FeatureLearner(job, self.backbone, self.layers, self.heads, self.training)
 
 
 @dataclass(frozen=True)

@@ -1,40 +1,27 @@
 """One pass over the good images, keeping a sample of their features whose size is bounded."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
 
 import cv2
 import numpy as np
 import torch
 from torch import Tensor
 
-from models.backbones.dinov2 import Backbone, BackboneConfig, halved
-from models.detectors.base import GRID, frame_shares, pool
+from models.backbones.base import Backbone
+from models.detectors.base import frame_shares, pool
+from models.detectors.features import halved
+from models.heads.base import GRID
+from models.heads.training_set import Rows, Sample
 from models.images.disturbances import shifted
 from models.images.drawn_defects import with_defects
-from models.images.tiling import Plan
 from models.runners.base import inputs
-from models.scoring.frames import Frame
+from models.training.job import Job
 from models.training.oddness import Oddness
 
 PATCHES = 60_000
 GRIDS = 256
 FLAWED_TILES = 256
 LEAST_TILES = 160  # Fewer are shown again, slightly shifted, until there are this many.
-
-
-@dataclass(frozen=True)
-class Rows:
-    """Features, each with the index of the image that it came from."""
-
-    values: Tensor
-    images: Tensor
-
-    def of(self, chosen: Tensor, most: int | None = None) -> Tensor:
-        """The rows of the chosen images, shuffled."""
-        rows = chosen[self.images].nonzero()[:, 0]
-        return self.values[rows[torch.randperm(len(rows))[:most]]]
 
 
 class Collector:
@@ -54,17 +41,6 @@ class Collector:
         return Rows(self._values[: self._count], self._images[: self._count])
 
 
-@dataclass(frozen=True)
-class Sample:
-    backbone: BackboneConfig
-    patches: Rows  # [n, features] of good patches
-    flaws: Rows  # [n, features] of patches with a synthetic defect
-    grids: Rows  # [n, GRID, GRID, features] of whole frames
-    tokens: Rows  # [n, 1, 1, width] of the same frames
-    thumbnails: np.ndarray
-    oddness: np.ndarray
-
-
 class Quota:
     """Spreads a total evenly over a known number of turns."""
 
@@ -77,9 +53,10 @@ class Quota:
 
 
 def sample(
-    frames: Iterable[Frame], plans: list[Plan], backbone: Backbone, seed: int, halve: bool = False
-) -> Sample:
-    rng = np.random.default_rng(seed)
+    job: Job, label: str, backbone: Backbone, halve: bool = False
+) -> tuple[Sample, np.ndarray, np.ndarray]:
+    """The sample, and each image's thumbnail and oddness."""
+    rng, plans = np.random.default_rng(job.seed), job.plans()
     tiles, width = sum(len(plan.places) for plan in plans), backbone.config.features
     views = max(1, round(LEAST_TILES / tiles))
     good, flaws = Collector(PATCHES, width), Collector(PATCHES // 8, width)
@@ -92,7 +69,7 @@ def sample(
 
     def features(pixels: np.ndarray) -> tuple[Tensor, Tensor]:
         with torch.inference_mode():
-            batch = torch.tensor(pixels, device=backbone.position.device)[None]
+            batch = torch.tensor(pixels, device=backbone.device)[None]
             patches, token = backbone(halved(batch) if halve else batch)
         return patches.cpu(), token.cpu()
 
@@ -116,7 +93,7 @@ def sample(
         near = cv2.dilate(change, np.ones((3, 3), np.uint8)) > 0
         return torch.where(torch.from_numpy(near)[..., None], clean, patches)
 
-    for image, frame in enumerate(frames):
+    for image, frame in enumerate(job.all_frames(label)):
         thumbnails.append(frame.thumbnail)
         for view in range(views):
             reach = math.ceil(frame.plan.patch_size / 4) if view else 0
@@ -138,12 +115,5 @@ def sample(
                 grids.add(grid, image)
                 tokens.add(whole, image)
         oddness.end_image(frame.thumbnail)
-    return Sample(
-        backbone.config,
-        good.rows(),
-        flaws.rows(),
-        grids.rows(),
-        tokens.rows(),
-        np.stack(thumbnails),
-        np.array(oddness.scores),
-    )
+    found = Sample(good.rows(), flaws.rows(), grids.rows(), tokens.rows())
+    return found, np.stack(thumbnails), np.array(oddness.scores)

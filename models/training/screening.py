@@ -11,9 +11,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from models.detectors.base import restore
-from models.runners.cuda import runner_for
-from models.scoring.fusion import Recipe
+from models.heads.scorer import Recipe
+from models.runners.base import runner_for
 from models.training.evidence import HeldOut
 from models.training.job import Job, Learner, Trained
 
@@ -50,11 +49,12 @@ class Screening:
         heights = _Scale(trained.network.recipe, rows).heights(rows)
         return self._result(rows, {} if keep_outliers else _above(heights, FAR), trained)
 
-    def every_fold(self, keep_outliers: bool) -> Screened:
+    def every_fold(self, keep_outliers: bool, oddness: np.ndarray) -> Screened:
+        """`oddness` is higher for images that are less like the others."""
         if keep_outliers:
             trained, rows = self._cross_fit(self._sample, distrusted=())
             return self._result(rows, {}, trained)
-        oddness = self._learner.oddness[self._firsts]
+        oddness = oddness[self._firsts]
         odd = self._firsts[oddness.argsort()[math.ceil(TRUSTED * len(oddness)) :]].tolist()
         images = sorted({*self._sample, *odd})
         trained, rows = self._cross_fit(images, distrusted=())
@@ -93,9 +93,10 @@ class Screening:
 
     def _held_out(self, seen: np.ndarray, images: Sequence[int]) -> tuple[Trained, list[HeldOut]]:
         trained, unseen = self._learner.train(seen), [n for n in images if not seen[n]]
-        runner = runner_for(restore(trained.network, trained.weights), self._job.device)
+        runner = runner_for(trained.network.restore(trained.weights), self._job.device)
         frames = zip(unseen, self._job.frames(unseen), strict=True)
-        return trained, [HeldOut.of(image, frame.read(runner)) for image, frame in frames]
+        rows = [HeldOut.of(image, frame.read(runner), trained.network) for image, frame in frames]
+        return trained, rows
 
     def _with_copies(self, images: Iterable[int]) -> np.ndarray:
         return np.isin(self._group, self._group[list(images)])

@@ -8,14 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from models.detectors.features import FeatureConfig, FeatureDetector, Likeness
+from models.detectors.features import FeatureDetector
 from models.errors import GyroscanError, naming
-from models.geometry.layers import NearestCentre
+from models.heads.base import FrameFeatures, GoodLesson, TileFeatures
+from models.heads.taught import TaughtHead
+from models.images.encoding import png
 from models.images.photo import Photo
-from models.inspector import Inspection, Inspector
-from models.numerics.linear import spectrum
+from models.inspector import Inspector
 from models.scoring.calibration import location_and_spread
-from models.scoring.pictures import png
+from models.scoring.result import Inspection
 from models.storage.model import Model
 
 UNUSUAL = 0.3  # Heat from which a good lesson's patch becomes a centre.
@@ -74,11 +75,11 @@ def teach(
             result = reader.inspect(lesson.image)
             if result.reason:
                 raise GyroscanError(f"an uninspectable frame teaches nothing ({result.reason})")
-            heat = model.spec.fusion.heat(result.output.arrays)
+            heat = model.spec.fusion.heat(result.output.arrays, model.spec.network.scorers)
             if lesson.bad:
                 defects.append(_defect(result, heat, lesson.mask))
             else:
-                _admit(detector, result, heat)
+                _learn_good(detector, result, heat)
 
     taught = _with_weights(model, detector)
     if defects:
@@ -94,7 +95,7 @@ def teach(
             )
             raise GyroscanError(f"nothing was taught, since {wrong.format(lesson.name)}")
 
-    evidence = taught.evidence | {"proof": np.array([inspector.self_test_score()])}
+    evidence = taught.evidence | {"proof": np.array(list(inspector.self_test_scores().values()))}
     evidence["lessons_bad"] = np.array([lesson.bad for lesson in lessons])
     for n, lesson in enumerate(lessons):
         evidence[f"lesson_{n}"] = np.frombuffer(lesson.image, np.uint8)
@@ -108,30 +109,19 @@ def _on_grid(heat: np.ndarray, features: np.ndarray) -> np.ndarray:
     return cv2.resize(heat, features.shape[1::-1], interpolation=cv2.INTER_AREA).ravel()
 
 
-def _admit(detector: FeatureDetector, result: Inspection, heat: np.ndarray) -> None:
-    """Makes centres of what is unusual in a good part.
+def _learn_good(detector: FeatureDetector, result: Inspection, heat: np.ndarray) -> None:
+    """A good lesson only lowers scores, so the calibration still limits the false rejects."""
+    arrays = result.output.arrays
 
-    More centres only bring good parts nearer, so the calibration still bounds false rejects.
-    """
-    heads, arrays = detector.heads, result.output.arrays
-
-    def unusual(name: str) -> Tensor:
-        patches = _on_grid(heat, arrays[name])
+    def unusual_patches(head: str | None) -> Tensor:
+        features = arrays[f"{head}_features" if head else "features"]
+        patches = _on_grid(heat, features)
         chosen = np.argsort(-patches)[: np.clip((patches > UNUSUAL).sum(), 4, MOST_PATCHES)]
-        return torch.from_numpy(arrays[name]).flatten(0, 1)[chosen]
+        return torch.from_numpy(features).flatten(0, 1)[chosen]
 
-    places = heads.novelty.embed(unusual("features"))
-    if heads.excused:
-        heads.excused.add(places)
-    else:
-        heads.excused = NearestCentre(heads.novelty.space, places.shape[1], len(places))
-        heads.excused.place(places)
-    heads.flaw.centres.add(heads.flaw.embed(unusual("features")))
-    if heads.detail:
-        heads.detail.centres.add(heads.detail.embed(unusual("detail_features")))
-    for svdd, name in ((heads.layout, "grid"), (heads.positions, "grid"), (heads.whole, "token")):
-        if svdd:
-            svdd.centres.add(svdd.embed(torch.from_numpy(arrays[name])[None]).transpose(0, 1))
+    frame = FrameFeatures(*(torch.from_numpy(arrays[name])[None] for name in ("grid", "token")))
+    for head in detector.each_head():
+        head.learn_good(GoodLesson(frame, unusual_patches))
 
 
 def _defect(result: Inspection, heat: np.ndarray, mask: np.ndarray | None) -> Tensor:
@@ -147,43 +137,41 @@ def _defect(result: Inspection, heat: np.ndarray, mask: np.ndarray | None) -> Te
 
 
 def _with_weights(model: Model, detector: FeatureDetector) -> Model:
-    network, heads = model.spec.network, detector.heads
-    assert isinstance(network, FeatureConfig)
-    sizes = replace(
-        network.heads,
-        taught_good_patches=heads.excused.count if heads.excused else 0,
-        detail_centres=heads.detail.centres.count if heads.detail else 0,
-        layouts=heads.layout.centres.count,
-        positions=heads.positions.centres.count,
-        wholes=heads.whole.centres.count if heads.whole else 0,
-        defects=heads.taught.examples.out_features if heads.taught else 0,
+    config = detector.config
+    sizes: dict[str, int] = {}
+    for head in detector.each_head():
+        sizes |= head.sizes()
+    added = [name for name in detector.heads if name not in config.head_names]
+    network = replace(
+        config, heads=replace(config.heads, **sizes), head_names=(*config.head_names, *added)
     )
-    spec = replace(model.spec, network=replace(network, heads=sizes))
-    return replace(model, spec=spec, weights=detector.state_dict())
+    return replace(model, spec=replace(model.spec, network=network), weights=detector.state_dict())
 
 
 def _with_defects(model: Model, defects: Tensor) -> Model:
-    """Adds examples to the `taught` head, and calibrates again with that head voting.
+    """Adds examples to the taught head, and calibrates again with that head voting.
 
-    The head is fitted to no good image, so the stored patches of good frames are unseen by it.
+    That head is not fitted to good images. So the stored patches of good frames can calibrate it.
     """
-    detector, spec = model.detector(), model.spec
+    detector, spec, name = model.detector(), model.spec, TaughtHead.name
     assert isinstance(detector, FeatureDetector)
-    patches = torch.from_numpy(model.evidence["cells"]).float()  # [frames, patches, features]
-    variances, axes = spectrum(patches.flatten(0, 1), 0.1)
-    likeness = Likeness.of(axes * variances[:, None] ** -0.5, defects, detector.heads.taught)
-    detector.heads.taught = likeness
+    config = detector.config
+    good = torch.from_numpy(model.evidence["cells"]).float()  # [frames, patches, features]
+    earlier = next((h for h in detector.each_head() if isinstance(h, TaughtHead)), None)
+    sizes = replace(config.heads, defects=config.heads.defects + len(defects))
+    detector.heads[name] = head = TaughtHead(sizes, config.backbone)
+    head.learn_defects(defects, good.flatten(0, 1), earlier)
     model = _with_weights(model, detector)
 
-    maps = likeness(patches)
-    peaks = maps.amax(1).numpy()
+    maps = head(TileFeatures(good)).values
+    peaks = np.array([head.image_score(row) for row in maps.numpy()], np.float32)
     fusion = replace(
         spec.fusion,
-        scales=spec.fusion.scales | {"taught": location_and_spread(peaks)},
-        floors=spec.fusion.floors | {"taught": maps.median().item()},
+        scales=spec.fusion.scales | {name: location_and_spread(peaks)},
+        floors=spec.fusion.floors | {name: maps.median().item()},
     )
     # Calibration images whose patches were not kept take the scores of those that were, in turn.
     column = np.resize(peaks, len(spec.calibration.scores))
     column[model.evidence["cell_rows"]] = peaks
-    spec, evidence = replace(model.spec, fusion=fusion), model.evidence | {"score_taught": column}
+    spec, evidence = replace(model.spec, fusion=fusion), model.evidence | {f"score_{name}": column}
     return replace(model, spec=spec, evidence=evidence).with_rules(spec.rules)

@@ -12,9 +12,8 @@ from PIL import Image
 from models.detectors.base import frame_shares
 from models.images.photo import Photo
 from models.images.synthetic import flange
-from models.inspector import TOLERANCE, Inspector
+from models.inspector import DEVICE_TOLERANCE, Inspector
 from models.runners.base import inputs
-from models.scoring.fusion import raw_scores
 from models.scoring.rules import Rules
 from models.storage.model import Model
 from models.training.fit import fit
@@ -25,7 +24,7 @@ GREY = flange(700, scratched=True)[..., 1]
 
 
 def close(expected):
-    return pytest.approx(expected, abs=TOLERANCE * (1 + abs(expected)))
+    return pytest.approx(expected, abs=DEVICE_TOLERANCE * (1 + abs(expected)))
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +71,9 @@ def test_only_aligned_parts_are_also_judged_as_a_whole(inspector, tiled):
     fusion = inspector.spec.fusion
     plain, swapped = flange(800), np.ascontiguousarray(flange(800)[..., ::-1])
     good_z, bad_z = (
-        fusion.standardise(raw_scores(inspector.inspect(encode(p)).output.arrays))["whole"]
+        fusion.standardise(
+            inspector.spec.network.raw_scores(inspector.inspect(encode(p)).output.arrays)
+        )["whole"]
         for p in (plain, swapped)
     )
     assert good_z < inspector.threshold < bad_z
@@ -103,9 +104,9 @@ def test_float32_agrees_with_the_narrow_type(real_model, inspector):
 def test_a_stored_model_is_whole_and_needs_no_network(real_model, inspector, tmp_path, monkeypatch):
     real_model.save(tmp_path)
     monkeypatch.delattr(socket, "socket")
-    monkeypatch.setattr("models.backbones.dinov2.Weights.fetch", None)
+    monkeypatch.setattr("models.backbones.downloads.Download.fetch", None)
     reloaded = Inspector(Model.load(tmp_path, "it"), "cpu")
-    reloaded.check()
+    reloaded.self_test()
     assert reloaded.inspect(stained(0)).score == inspector.inspect(stained(0)).score
     assert {file.suffix for file in tmp_path.iterdir()} == {".json", ".safetensors"}
 
@@ -161,7 +162,7 @@ def test_an_unfinished_frame_has_no_reading(tiled):
 
 
 def test_numbers_that_are_not_finite_never_pass(tiny_model):
-    name = "heads.project.bias"
+    name = "projection.bias"
     weights = tiny_model.weights | {name: tiny_model.weights[name] * torch.nan}
     with pytest.raises(FloatingPointError):
         Inspector(replace(tiny_model, weights=weights), "cpu").inspect(good(0))

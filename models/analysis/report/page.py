@@ -14,10 +14,11 @@ from models.analysis.report import charts, probes
 from models.errors import or_raise
 from models.images.datasets import Labelled
 from models.images.photo import Photo
-from models.inspector import Inspection, Inspector
+from models.inspector import Inspector
+from models.progress import Progress
 from models.scoring import pictures
+from models.scoring.result import Inspection
 from models.storage.model import Model
-from models.training.job import Progress
 
 TRIED_IMAGES = 8
 MISTAKES = 6
@@ -110,7 +111,7 @@ def render(
         or_raise, progress(inspector.inspect_files([i.file for i in items]), "Scoring", len(items))
     )
     scored = [
-        Scored(item, r.score, r.verdict == "pass", r.output.arrays["sp_vae_embedding"])
+        Scored(item, r.score, r.verdict == "pass", r.output.embedding())
         for item, r in zip(items, results, strict=True)
     ]
     good, bad = (

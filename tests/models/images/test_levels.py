@@ -41,7 +41,7 @@ def test_a_thermal_camera_keeps_its_contrast(tmp_path):
     files = write_images(tmp_path / "good", (stuck(thermal(seed)) for seed in range(16)))
     fit(files, PRESETS["fast"], Rules()).model.save(tmp_path)
     inspector = Inspector(Model.load(tmp_path, "it"), "cpu")
-    inspector.check()
+    inspector.self_test()
     pixels = Photo(encode(thermal(99))).decode(inspector.spec.levels)
     assert 150 < np.ptp(np.asarray(pixels)) < 200
     verdicts = [

@@ -1,15 +1,12 @@
-"""The SP-VAE, the SVDD and the backbone, each by itself."""
+"""The SP-VAE and the SVDD, each by itself."""
 
 import pytest
 import torch
 from torch import nn
 
-from models.backbones import dinov2
-from models.errors import BadModel
 from models.geometry.space import geoopt
 from models.networks.sp_vae import SPVAE, SPVAEConfig
 from models.networks.svdd import SVDD, SVDDConfig
-from models.numerics import dense
 
 curvatures = pytest.mark.parametrize("k", [-1.0, 0.0, 1.0])
 
@@ -77,33 +74,3 @@ def test_svdd_with_one_centre_tightens_without_collapse(k):
     assert svdd.loss(good) < before / 3
     assert torch.equal(svdd.centres.search.weight, centre)
     assert svdd(good + 0.3 * torch.randn_like(good))[0].mean() > 2 * svdd(good)[0].mean()
-
-
-def test_backbone_matches_timm_on_the_pretrained_weights():
-    import timm
-
-    file = dinov2.SMALL.fetch()
-    theirs = timm.create_model(
-        "vit_small_patch14_reg4_dinov2", checkpoint_path=str(file), dynamic_img_size=True
-    ).eval()
-    ours = dinov2.pretrained(file, (3, 11))
-    ours.compute_in(torch.float32)
-    dense.pack(ours)
-    pixels = torch.randint(256, (2, 70, 112, 3), dtype=torch.uint8)
-    normalised = (pixels / 255 - torch.tensor(dinov2.MEAN)) / torch.tensor(dinov2.STD)
-    patches, token = ours(pixels)
-    with torch.no_grad():
-        blocks = theirs.forward_intermediates(normalised.permute(0, 3, 1, 2), indices=[3, 11])[1]
-        expected = [
-            nn.functional.layer_norm(b.permute(0, 2, 3, 1), (384,), eps=1e-6) for b in blocks
-        ]
-        assert torch.cosine_similarity(patches, torch.cat(expected, -1), -1).min() > 0.999
-        whole = theirs.forward_features(normalised.permute(0, 3, 1, 2))[:, 0]
-        normed = token[:, 0, 0] * theirs.norm.weight + theirs.norm.bias
-        assert torch.cosine_similarity(normed, whole, -1).min() > 0.999
-
-
-def test_a_wrong_weights_file_is_named(tmp_path):
-    (tmp_path / "notes.safetensors").write_text("not weights")
-    with pytest.raises(BadModel, match=r"notes\.safetensors"):
-        dinov2.pretrained(tmp_path / "notes.safetensors", (0,))

@@ -4,7 +4,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from models.scoring.calibration import Calibration
-from models.scoring.fusion import raw_scores
 from models.scoring.masks import Mask
 from tests.support import good
 
@@ -35,7 +34,7 @@ def test_p_value_falls_with_the_score_and_is_the_rate_at_the_threshold(images, r
 
 @pytest.mark.parametrize("head", ["sp_vae", "novelty", "flaw", "layout", "positions", "whole"])
 def test_every_head_can_reject_a_part_and_the_score_is_not_clamped(tiny_inspector, head):
-    scores = raw_scores(tiny_inspector.inspect(good(0)).output.arrays)
+    scores = tiny_inspector.spec.network.raw_scores(tiny_inspector.inspect(good(0)).output.arrays)
     fusion = tiny_inspector.spec.fusion
     worse, worst = (fusion.fuse(scores | {head: scores[head] * n}) for n in (100, 1000))
     assert tiny_inspector.threshold < worse < worst

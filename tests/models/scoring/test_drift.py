@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from models.images.disturbances import blurred, lit, moved
+from models.images.encoding import bmp
 from models.images.synthetic import flange
 from models.inspector import Inspector
 from models.scoring.drift import WINDOW, Drift, cause_of
-from models.scoring.pictures import bmp
 from tests.support import stained, tissue
 
 

@@ -57,7 +57,7 @@ def test_early_stopping_waits_for_the_warm_up_and_the_look_ahead():
 def test_it_fits_at_other_curvatures(good_files, k):
     preset = replace(NARROW_PAPER.adapted(None, k), schedule=Schedule(2, 1, 1))
     result = Inspector(fit(good_files[:16], preset, Rules(0.1)).model).inspect(good(0))
-    assert np.isfinite(result.score) and result.output.arrays["sp_vae_embedding"].shape == (6,)
+    assert np.isfinite(result.score) and result.output.embedding().shape == (6,)
 
 
 def test_a_resumed_fit_equals_one_that_ran_through(good_files, tmp_path, monkeypatch):
@@ -147,7 +147,7 @@ def test_level_lines_are_drawn_only_where_they_are_true(paper_model, tiny_model)
 def test_the_stored_projection_centres_good_parts_and_takes_new_ones(tiny_model, tiny_inspector):
     project = tiny_model.spec.projection
     known = project(tiny_model.evidence["embeddings"])
-    new = project(tiny_inspector.inspect(stained(0)).output.arrays["sp_vae_embedding"])
+    new = project(tiny_inspector.inspect(stained(0)).output.embedding())
     assert np.abs(known.mean(0)).max() < 0.05
     assert 0.1 < np.median(np.linalg.norm(known, axis=1)) < 0.5 and np.linalg.norm(new) < 1
     np.testing.assert_allclose(project(tiny_model.evidence["embeddings"][3]), known[3])

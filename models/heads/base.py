@@ -1,0 +1,138 @@
+"""What every head offers. CONTRIBUTING.md shows how to add one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
+
+from torch import Tensor, nn
+
+from models.backbones.base import BackboneConfig
+from models.heads.scorer import Scorer
+from models.members import Members
+
+if TYPE_CHECKING:
+    from models.heads.training_set import TrainingSet
+
+GRID = 8  # Frame heads see the mean features of GRID x GRID areas of the frame.
+# The tangent length that a typical good patch is scaled to. Further out, the ball magnifies the
+# noise of the good patches that lie nearest its edge, and accuracy falls.
+TYPICAL_LENGTH = 0.05
+
+
+@dataclass(frozen=True)
+class HeadsConfig:
+    curvature: float = -1.0
+    features: int = 384  # Of a patch, after the projection.
+    hidden: int = 256
+    latent: int = 48
+    directions: int = 128  # Outputs of the flaw head's metric.
+    centres: int = 1536  # Of the novelty head and the flaw head.
+    layouts: int = 256  # Centres of the layout head.
+    positions: int = 1  # Centres of the positions head.
+    wholes: int = 0  # Centres of the whole head. 0 unless the parts are aligned.
+    detail_centres: int = 0  # Above 0, tiles come at twice the resolution for the detail head.
+    taught_good_patches: int = 0
+    defects: int = 0  # Taught defects.
+    fine_head_offset: float = 2  # Of the vote that the flaw or detail head has by itself.
+
+    @property
+    def detail(self) -> bool:
+        return self.detail_centres > 0
+
+
+class VoteGroup(NamedTuple):
+    """Heads in one group are averaged into one vote. Any single vote can reject a part."""
+
+    name: str
+    offset: float = 0
+
+
+PATCH_VOTE, LAYOUT_VOTE = VoteGroup("patches"), VoteGroup("layout", 1)
+
+
+@dataclass
+class TileFeatures:
+    patches: Tensor  # [batch, rows, columns, features], after the projection
+    fine: Tensor | None = None  # The backbone's own features at twice the resolution, if any.
+    # Set by the novelty head if it was taught: 1 for most patches, less near a good lesson.
+    lesson_discount: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class FrameFeatures:
+    grid: Tensor  # [batch, GRID, GRID, features]
+    token: Tensor  # [batch, 1, 1, width]
+
+
+class PatchMap(NamedTuple):
+    values: Tensor  # [batch, rows, columns]. Higher is more unusual.
+    points: Tensor | None = None  # A point for each patch, if the head gives an embedding.
+    features: Tensor | None = None  # Features of its own, if its `learn_good` needs them.
+
+
+@dataclass(frozen=True)
+class GoodLesson:
+    """An image that the engineer says is good."""
+
+    frame: FrameFeatures
+    # The features [n, features] of its most unusual patches. With a head's name, that head's own.
+    unusual_patches: Callable[[str | None], Tensor]
+
+
+class Head(Scorer, nn.Module, ABC):
+    """Owns one anomaly map: its fitting, its score, its vote, and what rules and lessons do."""
+
+    name: ClassVar[str]  # Also the name of its file, and of its map.
+    order: ClassVar[int] = 100  # Heads are fitted and run in this order.
+    heat_share: ClassVar[float] = 0  # Its share of the heat map, from which the mask is cut.
+
+    def __init__(self, config: HeadsConfig, backbone: BackboneConfig) -> None:
+        super().__init__()
+
+    @classmethod
+    def wanted(cls, config: HeadsConfig) -> bool:
+        """Whether a new model gets this head."""
+        return True
+
+    @classmethod
+    def votes(cls, config: HeadsConfig) -> dict[VoteGroup, float]:
+        """Its weight in each vote that it takes part in."""
+        return {VoteGroup(cls.name): 1}
+
+    @abstractmethod
+    def fit(self, data: "TrainingSet") -> None: ...
+
+    def learn_good(self, lesson: GoodLesson) -> None:
+        """Lowers the map on parts like this one. It must not raise the map anywhere."""
+
+    def sizes(self) -> dict[str, int]:
+        """The fields of `HeadsConfig` that lessons have changed."""
+        return {}
+
+    def prepare(self) -> None:
+        """Is called once before scoring, when the head is on its device."""
+
+
+class PatchHead(Head):
+    embedding: ClassVar[str | None] = None  # The `of` of /embed that gives the mean of its points.
+
+    @abstractmethod
+    def forward(self, features: TileFeatures) -> PatchMap: ...
+
+
+class FrameHead(Head):
+    """Sees the whole frame at once, after all of its tiles."""
+
+    background = 0
+
+    @abstractmethod
+    def forward(self, features: FrameFeatures) -> Tensor:
+        """A map [batch, rows, columns] of any size."""
+
+
+HEADS: Members[type[Head]] = Members(__package__)
+
+
+def in_order(names: Iterable[str]) -> list[type[Head]]:
+    return sorted((HEADS[name] for name in names), key=lambda head: (head.order, head.name))

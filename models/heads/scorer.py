@@ -1,0 +1,65 @@
+"""How an anomaly map becomes one number for the image, and how that number votes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+import cv2
+import numpy as np
+
+Maps = Mapping[str, np.ndarray]
+Scores = dict[str, float]
+
+PEAK_PATCHES = 3
+# This share of a map's median is subtracted, since a new batch of material raises the whole map.
+BACKGROUND = 0.5
+
+
+class Scorer:
+    """The defaults suit a map with one value for each patch. A head overrides what differs."""
+
+    background: ClassVar[float] = BACKGROUND  # As `image_score` subtracts it.
+    zone_cover: ClassVar[float] = 0.5  # A place is ignored if zones cover this much of it.
+
+    @classmethod
+    def image_score(cls, anomaly_map: np.ndarray) -> float:
+        """The mean of the worst patches, less a share of the median patch."""
+        values = np.sort(anomaly_map, axis=None)
+        return float(values[-PEAK_PATCHES:].mean() - cls.background * values[len(values) // 2])
+
+    @classmethod
+    def hide(cls, anomaly_map: np.ndarray, zones: np.ndarray, usual: float) -> np.ndarray:
+        """The map, with every place inside the zones lowered to the `usual` value."""
+        cover = cv2.resize(zones, anomaly_map.shape[::-1], interpolation=cv2.INTER_AREA)
+        return np.where(cover >= cls.zone_cover, np.minimum(anomaly_map, usual), anomaly_map)
+
+    @classmethod
+    def votes_under(cls, zones: bool, least_area: bool) -> bool:
+        """False if the map cannot obey these rules. It then has no vote."""
+        return True
+
+
+Scorers = Mapping[str, type[Scorer]]
+
+
+@dataclass(frozen=True)
+class Vote:
+    """A weighted mean of head scores, less an offset. A larger offset makes it count less."""
+
+    weights: dict[str, float]
+    offset: float = 0.0
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How the heads are joined into one score and one heat map."""
+
+    votes: tuple[Vote, ...]
+    heat: dict[str, float]  # Each map's share of the heat map. The coarsest map comes first.
+
+    def without(self, head: str) -> "Recipe":
+        votes = (
+            Vote({name: w for name, w in vote.weights.items() if name != head}, vote.offset)
+            for vote in self.votes
+        )
+        return Recipe(tuple(vote for vote in votes if vote.weights), self.heat)

@@ -1,0 +1,43 @@
+"""The whole head: compares the backbone's class token with its mean over good frames.
+
+Only models of aligned parts get it. The class token of other parts varies too much.
+"""
+
+import numpy as np
+from torch import Tensor
+
+from models.backbones.base import BackboneConfig
+from models.heads.base import FrameFeatures, HeadsConfig
+from models.heads.grid import GridHead
+from models.heads.training_set import TrainingSet
+from models.networks.svdd import GridSVDD
+
+
+class WholeHead(GridHead):
+    name = "whole"
+    order = 60
+
+    def __init__(self, config: HeadsConfig, backbone: BackboneConfig) -> None:
+        super().__init__(config, backbone)
+        self.svdd = GridSVDD(1, 1, backbone.width, config.wholes, config.curvature)
+
+    @classmethod
+    def wanted(cls, config: HeadsConfig) -> bool:
+        return config.wholes > 0
+
+    @classmethod
+    def hide(cls, anomaly_map: np.ndarray, zones: np.ndarray, usual: float) -> np.ndarray:
+        return anomaly_map
+
+    @classmethod
+    def votes_under(cls, zones: bool, least_area: bool) -> bool:
+        return not (zones or least_area)  # It cannot tell where a change is, or how large.
+
+    def select(self, features: FrameFeatures) -> Tensor:
+        return features.token
+
+    def fit(self, data: TrainingSet) -> None:
+        self.place_centres(data.sample.tokens.of(data.chosen), one_for_each_frame=False)
+
+    def sizes(self) -> dict[str, int]:
+        return {"wholes": self.svdd.centres.count}
