@@ -1,49 +1,58 @@
-"""The BentoML service: `bentoml serve service.app:Gyroscan`, or `gyroscan serve`."""
+"""The BentoML service: `bentoml serve service.app:Gyroscan`, or `gyroscan serve`.
 
+The supervising process imports this file too, so torch is imported only inside a worker.
+"""
+
+import asyncio
 import gc
 import importlib.metadata
 import os
+import tempfile
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, Any, cast
 
 import bentoml
-from bentoml._internal.configuration.containers import BentoMLContainer
-from bentoml._internal.resource import system_resources
-from bentoml._internal.server.http import traffic
-from bentoml._internal.utils.analytics.usage_stats import do_not_track
 from bentoml.models import BentoModel
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.applications import Starlette
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
 
 from models.errors import GyroscanError
 from service import internals, logs
-from service.engine.cache import cache_for
+from service.http.bento_inputs import EmbedInput, MaskInput, ScoreInput, Upload
+from service.http.errors import CLIENT_LEFT
+from service.http.paths import BENTO_PREFIX
+from service.http.uploads import while_connected
+from service.replies import EmbeddingOf, EmbedReply, MaskFormat, ScoreReply
 from service.settings import load_settings
 from service.store import Store
 
-do_not_track.cache_clear()  # Under `bentoml serve` it was read before this package could set it.
-# It keeps every request's timer alive for the whole time-out, and no setting turns it off.
-traffic.TimeoutMiddleware = lambda app, timeout: app  # type: ignore[assignment, misc, return-value]
+if TYPE_CHECKING:
+    from service.engine.engine import Engine, Order
 
+internals.stop_usage_reports()
 settings = load_settings()
-_RESOURCES = system_resources()
-GPUS = len(_RESOURCES["nvidia.com/gpu"]) if settings.device in ("auto", "cuda") else 0
+CORES, ALL_GPUS = internals.cores_and_gpus()
+GPUS = ALL_GPUS if settings.device in ("auto", "cuda") else 0
 WORKERS = settings.workers or max(GPUS, 1)
 if WORKERS > 1:  # With this set, BentoML replaces no worker, and ends only when all have died.
     os.environ.pop("BENTOML_CONTAINERIZED", None)
-internals.register()
 
 
 def _store() -> Store:
     """Inside a Bento, this is the Bento's own store."""
-    return Store(Path(BentoMLContainer.model_store.get()._path))
+    return Store(internals.model_store_folder())
 
 
-def _references() -> list[str]:
+def _references() -> str:
     """A Bento serves the versions that it was built with, whatever is active now."""
     if bento := SERVICE.bento:
-        return [str(model.tag) for model in bento.info.all_models]
-    return _store().to_serve(settings.models)
+        (own,) = (part for part in bento.info.services if part.name == SERVICE.name)
+        return ",".join(str(model.tag) for model in own.models)
+    return settings.models
 
 
 def _image() -> bentoml.images.Image:
@@ -57,70 +66,153 @@ def _image() -> bentoml.images.Image:
     return image
 
 
+async def _start_engine() -> "Engine":
+    import cv2
+    import torch
+
+    from service.engine.engine import Engine
+    from service.engine.registry import Registry
+
+    cores = max(1, int(min(CORES, torch.get_num_threads()) / WORKERS))
+    torch.set_num_threads(1)  # For the event loop's thread: see `in_own_thread`.
+    cv2.setNumThreads(0)  # Its jobs here are small, and requests already run side by side.
+    index = (bentoml.server_context.worker_index or 1) - 1
+    device = f"cuda:{index % GPUS}" if GPUS and torch.cuda.is_available() else settings.device
+    registry = Registry(_store(), _references(), device, settings.max_batch, cores)
+    engine = Engine(settings, registry, cores)
+    await engine.start()
+    return engine
+
+
+class _ServiceWithRawRoutes(bentoml.Service[Any]):  # type: ignore[misc]
+    def to_asgi(self, is_main: bool = True) -> Any:
+        from service.http.front import Front
+
+        internals.use_own_http_protocol()
+        app = cast(Starlette, super().to_asgi(is_main))
+        internals.put_in_front(app, Front, settings=settings)
+        return app
+
+
 @bentoml.service(
     name="gyroscan",
+    service_class=_ServiceWithRawRoutes,
     image=_image(),
     workers=WORKERS,
-    # BentoML's own metrics gain series for every unknown path.
-    metrics={"enabled": False},
+    metrics={"enabled": False},  # BentoML's own metrics gain series for every unknown path.
     logging={"access": {"enabled": False}},
-    tracing={"excluded_urls": ".*"},
+    # By default, `bentoml.depends` closes its connections every 100 calls, even if they are busy.
+    runner_connection={"max_requests": 10**12, "max_age": 1e12},
 )
 class Gyroscan:
+    """Visual inspection from photographs of good parts."""
+
+    @bentoml.api(route=f"{BENTO_PREFIX}/score", input_spec=ScoreInput)
+    async def score(
+        self, image: Path, model: str | None = None, part_id: str | None = None
+    ) -> ScoreReply:
+        """The verdict on one frame. Only `pass` lets a part through."""
+        return await self._call(image, model, part_id, lambda engine, order: engine.score(order))
+
+    @bentoml.api(route=f"{BENTO_PREFIX}/mask", input_spec=MaskInput)
+    async def mask(
+        self,
+        image: Path,
+        model: str | None = None,
+        part_id: str | None = None,
+        format: MaskFormat = "mask",
+    ) -> Path:
+        """A file that shows where the defects are. The mask is empty if the part passes."""
+        from service.http.routes import mask_response
+
+        async def draw(engine: "Engine", order: "Order") -> Response | Path:
+            content, done = await engine.mask(order, format)
+            suffix = ".json" if format == "json" else ".png"
+            if isinstance(image, Upload):
+                return mask_response(content, done, format, filename=f"{format}{suffix}")
+            with tempfile.NamedTemporaryFile(
+                suffix=suffix, dir=self._files.name, delete=False
+            ) as f:
+                f.write(content)
+            return Path(f.name)
+
+        return await self._call(image, model, part_id, draw)
+
+    @bentoml.api(route=f"{BENTO_PREFIX}/embed", input_spec=EmbedInput)
+    async def embed(
+        self,
+        image: Path,
+        model: str | None = None,
+        part_id: str | None = None,
+        of: EmbeddingOf = "sp_vae",
+    ) -> EmbedReply:
+        """One point for the frame: the gyrobarycentre of its patches in that model's space."""
+        return await self._call(
+            image, model, part_id, lambda engine, order: engine.embed(order, of)
+        )
+
+    async def _call(
+        self,
+        image: Path | Upload,
+        model: str | None,
+        part_id: str | None,
+        job: Callable[["Engine", "Order"], Awaitable[Any]],
+    ) -> Any:
+        from service.engine.engine import Order
+        from service.http.gate import fault_reply
+
+        engine = await asyncio.shield(self._engine)
+        if not isinstance(image, Upload):  # A direct call, as under `bentoml serve --development`.
+            data = await asyncio.to_thread(Path(image).read_bytes)
+            return await job(engine, Order(data, model, part_id))
+        try:
+            async with while_connected(image.request):
+                return await job(engine, Order(image.data, model, part_id))
+        except GyroscanError as error:  # BentoML would hide its code and its message.
+            return fault_reply(error)
+        except ClientDisconnect:
+            return Response(status_code=CLIENT_LEFT)
+
+    @cached_property
+    def _engine(self) -> "asyncio.Task[Engine]":
+        return asyncio.create_task(_start_engine())
+
+    @cached_property
+    def _files(self) -> "tempfile.TemporaryDirectory[str]":
+        """For the masks of direct calls. It is removed with the service."""
+        return tempfile.TemporaryDirectory(prefix="gyroscan-")
+
     @bentoml.on_deployment
     def check_models() -> None:
-        """Stops with a message now, rather than have workers fail again and again."""
-        if settings.device.startswith("cuda") and not _RESOURCES["nvidia.com/gpu"]:
+        """Stops with a message now. Otherwise the workers would fail again and again."""
+        from service.engine.cache import cache_for
+
+        if settings.device.startswith("cuda") and not ALL_GPUS:
             raise GyroscanError("GYROSCAN_DEVICE asks for a GPU, and none was found")
         cache_for(settings)
-        for reference in _references():
+        for reference in _store().to_serve(_references()):
             _store().find(reference).manifest()
 
     @bentoml.on_startup
     async def start(self) -> None:
         """A worker takes no connection until this is done, so it is warm when it first answers."""
-        # Here, so that the supervising process does without them.
-        import cv2
-        import torch
-
-        from service.engine.engine import Worker
-        from service.engine.registry import Registry
         from service.http.routes import api
 
         logs.configure()
-        cores = min(_RESOURCES["cpu"], torch.get_num_threads())  # A container's quota counts.
-        threads = max(1, int(cores / WORKERS))
-        torch.set_num_threads(1)  # For the event loop's thread: see `in_own_thread`.
-        cv2.setNumThreads(0)  # Its jobs here are small, and requests already run side by side.
-        index = (bentoml.server_context.worker_index or 1) - 1
-        device = f"cuda:{index % GPUS}" if GPUS and torch.cuda.is_available() else settings.device
-        stations = Registry(_store(), _references(), device, settings.max_batch, threads)
-        self.worker = api.state.worker = Worker(settings, stations, threads)
-        await self.worker.start()
+        api.state.engine = await self._engine
         gc.collect()  # Imports during loading leave cycles that refer to the model.
         gc.freeze()  # A full collection of torch's objects would stall a request for 100 ms.
 
     @bentoml.on_shutdown
-    async def stop(self) -> None:
-        await self.worker.stop()
-
-
-class Front:
-    """Gives every request to the API, so that none reaches BentoML's own pages or error shapes."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        from service.http.gate import Gate
-        from service.http.routes import api
-
-        self._bentoml, self._api = app, Gate(api, settings)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await (self._api if scope["type"] == "http" else self._bentoml)(scope, receive, send)
+    async def close(self) -> None:
+        if "_engine" in vars(self):
+            await (await self._engine).stop()
 
 
 SERVICE = cast("bentoml.Service[Gyroscan]", Gyroscan)  # What the decorator really returns.
-SERVICE.add_asgi_middleware(Front)
 
 with suppress(GyroscanError):  # `check_models` reports these.
     # Tells `bentoml build` which versions to pack.
-    SERVICE.models += [BentoModel(str(_store().find(reference))) for reference in _references()]
+    SERVICE.models += [
+        BentoModel(str(_store().find(reference))) for reference in _store().to_serve(_references())
+    ]

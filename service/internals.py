@@ -1,29 +1,101 @@
-"""uvicorn's HTTP protocol, with two changes. BentoML offers no setting for either."""
+"""Everything that relies on the internals of BentoML or uvicorn. Both versions are pinned.
+
+To upgrade either one, check this file.
+"""
 
 import random
+import shutil
+import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
+import bentoml
 import httptools
 import uvicorn.config
+from bentoml._internal.configuration.containers import BentoMLContainer
+from bentoml._internal.models import ModelStore
+from bentoml._internal.resource import system_resources
+from bentoml._internal.server.http.traffic import TimeoutMiddleware
+from bentoml._internal.utils.analytics.usage_stats import do_not_track
+from opentelemetry.instrumentation.asgi import OpenTelemetryMiddleware
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from service.settings import load_settings
 
-_SETTINGS = load_settings()
+SWAGGER_FILES = ("bentoml._internal.server", "static_content")
+
+
+def stop_usage_reports() -> None:
+    """`bentoml serve` reads BENTOML_DO_NOT_TRACK before this package can set it."""
+    do_not_track.cache_clear()
+
+
+def cores_and_gpus() -> tuple[float, int]:
+    """A container's CPU quota counts."""
+    found = system_resources()
+    return found["cpu"], len(found["nvidia.com/gpu"])
+
+
+def model_store_folder() -> Path:
+    return Path(BentoMLContainer.model_store.get()._path)
+
+
+def write_model_record(file: Path, name: str, version: str, labels: dict[str, str]) -> None:
+    """Writes BentoML's model.yaml, without touching a real store."""
+    with tempfile.TemporaryDirectory() as scratch:
+        store = ModelStore(scratch)
+        with bentoml.models.create(f"{name}:{version}", labels=labels, _model_store=store):
+            pass
+        shutil.copyfile(Path(scratch, name, version, file.name), file)
+
+
+def serve(service: "bentoml.Service[Any]", metrics_folder: str, **options: Any) -> None:
+    """The public `serve_http` takes no keep-alive time, and wipes a shared folder of metrics."""
+    from _bentoml_impl.server import serve_http
+
+    service.inject_config()
+    BentoMLContainer.prometheus_multiproc_dir.set(metrics_folder)
+    serve_http(service.import_string, **options)
+
+
+def put_in_front(app: Starlette, middleware: Any, **options: Any) -> None:
+    """Adds our middleware before BentoML's. Only tracing stays before ours, if it is on.
+
+    BentoML's time-out is left out. It keeps each request's timer alive for a minute, and the
+    engine has its own deadline.
+    """
+    kinds: list[Any] = [entry.cls for entry in app.user_middleware]
+    by_kind = dict(zip(kinds, app.user_middleware, strict=True))
+    by_kind.pop(TimeoutMiddleware)
+    tracing = by_kind.pop(OpenTelemetryMiddleware)
+    first = [tracing] if BentoMLContainer.tracing.exporter_type.get() else []
+    app.user_middleware = [*first, Middleware(middleware, **options), *by_kind.values()]
+
+
+def use_own_http_protocol() -> None:
+    """BentoML always asks uvicorn for the protocol named "auto". Call this before it starts."""
+    Connection.seconds = load_settings().connection_seconds
+    uvicorn.config.HTTP_PROTOCOLS["auto"] = f"{__name__}:Connection"
 
 
 class Connection(HttpToolsProtocol):
-    """Ignores an offer to upgrade, where httptools would drop the request's body.
+    """uvicorn's HTTP protocol, with two changes.
 
-    Java's client and `curl --http2` make that offer. It also ends a connection of a certain age
-    after a reply, so that a balancer can give the client to another replica.
+    It ignores an offer to upgrade the protocol. Java's client and `curl --http2` make that offer,
+    and httptools would then drop the request's body.
+
+    It closes an old connection after a reply, so that a balancer can choose another replica.
     """
+
+    seconds: int | None = None
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        if seconds := _SETTINGS.connection_seconds:
-            self.deadline = time.monotonic() + seconds * random.uniform(0.8, 1)
+        if self.seconds:
+            self.deadline = time.monotonic() + self.seconds * random.uniform(0.8, 1)
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
@@ -53,8 +125,3 @@ class Connection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():
             super().on_message_complete()
-
-
-def register() -> None:
-    """Call this before BentoML starts uvicorn."""
-    uvicorn.config.HTTP_PROTOCOLS["auto"] = f"{__name__}:Connection"

@@ -1,12 +1,18 @@
 """The replies, as the OpenAPI document and `gyroscan score --json` give them."""
 
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from models.inspector import Inspection, Verdict
-from models.scoring import masks
+from models.scoring.result import Inspection, Verdict
 
+if TYPE_CHECKING:
+    from models.scoring import masks
+
+LONGEST_PART_ID = 200
+
+MaskFormat = Literal["mask", "heatmap", "overlay", "json"]
+EmbeddingOf = Literal["sp_vae", "svdd"]
 PartId = Annotated[str | None, Field(description="The request's X-Part-Id.")]
 
 
@@ -39,7 +45,7 @@ class Region(BaseModel):
     mm: Millimetres | None = Field(description="The same box and area, if the model has a scale.")
 
     @classmethod
-    def of(cls, found: masks.Region, scale: float | None) -> "Region":
+    def of(cls, found: "masks.Region", scale: float | None) -> "Region":
         box = dict(zip(Box.model_fields, found.box, strict=True))
         mm = scale and Millimetres(
             **{key: n * scale for key, n in box.items()}, area=found.area * scale**2
@@ -95,6 +101,19 @@ class MaskReply(BaseModel):
     model: ModelName
     cached: bool
     part_id: PartId
+
+    @classmethod
+    def of(
+        cls, inspection: Inspection, model: ModelName, cached: bool, part_id: str | None
+    ) -> "MaskReply":
+        return cls(
+            size=(inspection.mask.height, inspection.mask.width),
+            counts=inspection.mask.run_lengths(),
+            verdict="pass" if inspection.verdict == "pass" else "reject",
+            model=model,
+            cached=cached,
+            part_id=part_id,
+        )
 
 
 class EmbedReply(BaseModel):

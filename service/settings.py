@@ -7,7 +7,9 @@ from pydantic_core import Url
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from models.errors import GyroscanError
+from models.members import file_names
 
+RUNNERS = "|".join(file_names("models.runners"))
 MIB = 2**20
 RedisUrl = Annotated[Url, UrlConstraints(allowed_schemes=["redis", "rediss", "unix"])]
 
@@ -16,7 +18,7 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="GYROSCAN_", env_ignore_empty=True)
 
     models: str = ""
-    device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    device: str = Field(default="auto", pattern=rf"^(auto|({RUNNERS})(:\d+)?)$")
     workers: PositiveInt | None = None
     max_batch: PositiveInt | None = None
 

@@ -8,7 +8,6 @@ import os
 import re
 import secrets
 import shutil
-import tempfile
 import time
 import zipfile
 from collections.abc import Callable, Iterator
@@ -142,7 +141,11 @@ class Store:
 
     def require_room_for(self, name: str, segmenter: bool) -> None:
         """Fails if such a model could not be stored under this name."""
-        with suppress(BadModel), self._staging():  # A damaged version can be replaced.
+        with self._staging():
+            self._require_same_kind(name, segmenter)
+
+    def _require_same_kind(self, name: str, segmenter: bool) -> None:
+        with suppress(BadModel):  # A damaged version can be replaced.
             if (earlier := self.versions(name)) and earlier[-1].is_segmenter != segmenter:
                 raise GyroscanError(f"{name} names another kind of model: choose a new name")
 
@@ -157,20 +160,14 @@ class Store:
         self._point(self.versions(version.name)[-1], DECIDED)
 
     def add(self, name: str, model: "Model | Segmenter") -> Version:
-        import bentoml
-        from bentoml._internal.models import ModelStore
+        from service.internals import write_model_record  # Importing BentoML is slow.
 
         # After every other version, even one from a machine whose clock runs fast.
         others = (version.created + timedelta(milliseconds=1) for version in self.versions(name))
         label = max([datetime.now(UTC), *others]).strftime(STAMP)[:-3] + secrets.token_hex(2)
-        with self._staging() as staging, tempfile.TemporaryDirectory() as scratch:
-            with bentoml.models.create(
-                f"{name}:{label}",
-                labels={"app": "gyroscan", "preset": model.spec.preset},
-                _model_store=ModelStore(scratch),
-            ):
-                pass
-            shutil.copyfile(Path(scratch, name, label, BENTO_FILE), staging / BENTO_FILE)
+        with self._staging() as staging:
+            labels = {"app": "gyroscan", "preset": model.spec.preset}
+            write_model_record(staging / BENTO_FILE, name, label, labels)
             model.save(staging)
             return self._admit(Version(name, label, staging))
 
@@ -210,7 +207,7 @@ class Store:
         for file in FILES:
             _flush(staged.folder / file)
         _flush(staged.folder)
-        self.require_room_for(staged.name, staged.is_segmenter)
+        self._require_same_kind(staged.name, staged.is_segmenter)
         earlier = self.versions(staged.name)
         if earlier and not self._pointer(staged.name, ACTIVE):
             self._point(earlier[0], ACTIVE)  # So that an older import cannot take its place.

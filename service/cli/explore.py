@@ -27,8 +27,8 @@ def disc(
     vae, svdd, tiled = [], [], False
     for result in progress(results, "Embedding", len(files)):
         output = or_raise(result).output
-        vae.append(output.arrays["sp_vae_embedding"])
-        svdd.append(output.arrays["svdd_embedding"])
+        vae.append(output.embedding())
+        svdd.append(output.embedding("svdd"))
         tiled |= len(model.spec.tiling.plan(output.width, output.height).places) > 1
     if umap:
         drawn = latent_space.hyperbolic_umap(np.stack(vae), model.spec.network.curvature)

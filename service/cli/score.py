@@ -21,7 +21,7 @@ def score(
     files = [file for path in paths for file in image_files(path)]
     inspector, unread = inspector_for(version), 0
 
-    from service.schemas import ModelName, ScoreReply
+    from service.replies import ModelName, ScoreReply
 
     model = ModelName(name=version.name, version=version.version)
     for file, result in zip(files, inspector.inspect_files(files), strict=True):

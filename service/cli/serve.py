@@ -32,18 +32,13 @@ def serve(
         os.environ["GYROSCAN_MODELS"] = ",".join(names)
     os.environ["BENTOML_HOME"] = str(Store().root.parent)  # Workers run in another folder.
 
-    from _bentoml_impl.server import serve_http
-    from bentoml._internal.configuration.containers import BentoMLContainer
+    from service import app, internals
 
-    from service import app
-
-    app.SERVICE.inject_config()
     typer.echo(f"Starting on http://{host}:{port} (API at /docs). Ctrl+C stops it.", err=True)
-    # Its own folder for metrics: BentoML would wipe one that another service is using.
     with tempfile.TemporaryDirectory(prefix="gyroscan-") as scratch:
-        BentoMLContainer.prometheus_multiproc_dir.set(scratch)
-        serve_http(
-            "service.app:Gyroscan",
+        internals.serve(
+            app.SERVICE,
+            scratch,
             # Not the user's folder, where a service.py or models/ would shadow ours.
             working_dir=str(Path(app.__file__).parents[1]),
             host=str(address[0]),

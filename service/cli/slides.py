@@ -102,8 +102,8 @@ def score(
     mpp: Microns = None,
 ) -> None:
     """Score a slide into a heat map and GeoJSON regions."""
+    from models.images.encoding import png
     from models.pathology import slides
-    from models.scoring import pictures
 
     inspector = inspector_for(Store().find(name))
     spec = inspector.spec
@@ -120,7 +120,7 @@ def score(
     result = slides.score(opened, inspector, progress(places, "Scoring", len(places)))
     if not any(result.verdicts.values()):
         raise GyroscanError(f"no tissue was found on {slide}")
-    (out / f"{slide.stem}-heat.png").write_bytes(pictures.png(result.picture()))
+    (out / f"{slide.stem}-heat.png").write_bytes(png(result.picture()))
     (out / f"{slide.stem}.geojson").write_text(json.dumps(result.geojson()))
     counts = ", ".join(f"{count} {verdict}" for verdict, count in result.verdicts.items())
     typer.echo(f"Tiles with tissue: {counts}. The heat map and regions are in {out}")

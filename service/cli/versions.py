@@ -19,7 +19,7 @@ def _check(version: Version) -> None:
         return
     inspector = inspector_for(version)
     try:
-        inspector.check()
+        inspector.self_test()
     except BadModel as error:
         raise BadModel(f"{version} is refused: {error}") from None
 

@@ -1,40 +1,46 @@
-"""What a worker can take on: time before a deadline, and memory."""
+"""Admission: a worker takes a frame only if it has the time and the memory for it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sized
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 
-from service.errors import Overloaded
+from service.engine.errors import Overloaded
 
-MARGIN = 1.25  # For the error of the estimate.
+MARGIN = 1.25  # Estimates of time are multiplied by this, since they may be too low.
+
+
+def moving_average(average: float, latest: float) -> float:
+    return average + 0.2 * (latest - average)
 
 
 @dataclass(eq=False)
 class Work:
-    """Seconds that a frame still needs."""
+    """What a frame still needs."""
 
-    decoding: float
-    tile: float
-    tiles: int
+    decoding_seconds: float
+    tile_seconds: float
+    tiles: Sized
 
 
 class Backlog:
-    """Admits a frame only if it should be done in time, so that a refusal is prompt."""
+    """Admits a frame only if it should be done in time, so that a refusal comes at once."""
 
     def __init__(self) -> None:
         self._admitted: set[Work] = set()
 
     def _wait(self, work: Work) -> float:
-        # Frames take turns tile by tile, so none holds this one up for more turns than it has.
+        # Frames take turns, one tile each. So a larger frame delays this one by only as many tiles
+        # as this one has, or by one batch.
+        turns = max(len(work.tiles), 4)
         return sum(
-            other.decoding + other.tile * min(other.tiles, max(work.tiles, 4))
+            other.decoding_seconds + other.tile_seconds * min(len(other.tiles), turns)
             for other in (*self._admitted, work)
         )
 
     @contextmanager
     def admit(self, work: Work, seconds: float) -> Iterator[None]:
-        # An idle worker always tries: only work corrects an estimate that is too high.
+        # An idle worker always tries. Otherwise an estimate that is too high would stay so.
         if self._admitted and (wait := MARGIN * self._wait(work)) > seconds:
             raise Overloaded(
                 f"the frame would take about {wait * 1000:.0f} ms behind {len(self._admitted)} "
@@ -48,7 +54,7 @@ class Backlog:
 
 
 class Memory:
-    """Lends bytes for decoded pixels. A small frame that fits passes large ones that wait."""
+    """Lends bytes for decoded pixels. A small frame that fits need not wait for large ones."""
 
     def __init__(self, budget: int) -> None:
         self._budget, self._lent = budget, 0

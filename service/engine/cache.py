@@ -1,4 +1,4 @@
-"""Readings by key, in Redis or in this process. A failing cache is only ever a miss."""
+"""Network outputs by key, in Redis or in this process. A failing cache counts as a miss."""
 
 import asyncio
 import hashlib

@@ -1,120 +1,155 @@
-"""One process of the service: its parts, and the life of one inspection request."""
+"""What the service does with an image. The raw routes and the BentoML APIs both call this."""
 
 import asyncio
-import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from starlette.requests import ClientDisconnect, Request
+import numpy as np
 
-from models.inspector import FROZEN, Inspection
-from service import metrics
-from service.engine.loaded_model import LoadedInspector
-from service.engine.pipeline import AFTER_REPLY, Pipeline
-from service.engine.registry import Registry, S
+from models.errors import Uninspectable
+from models.images.encoding import png
+from models.images.photo import Photo
+from models.scoring import pictures
+from models.scoring.result import Inspection
+from service.engine.admission import Memory
+from service.engine.cache import cache_for
+from service.engine.errors import DeadlinePassed
+from service.engine.loaded_model import LoadedInspector, LoadedSegmenter
+from service.engine.pipeline import BYTES_A_PIXEL, Pipeline
+from service.engine.records import record
+from service.engine.registry import M, Registry
 from service.engine.repeats import Repeats
-from service.errors import DeadlinePassed
-from service.http.uploads import Uploads
-from service.settings import Settings
+from service.engine.threads import Helpers, in_own_thread
+from service.replies import EmbeddingOf, EmbedReply, MaskFormat, MaskReply, ModelName, ScoreReply
+from service.settings import MIB, Settings
 
 STOP_SECONDS = 5
+FEW_PATCHES = 4096  # Judging this many is faster than waking a thread.
+SEGMENT_BYTES_A_PIXEL = 40
 
-log = logging.getLogger("gyroscan")
+
+@dataclass(frozen=True)
+class Order:
+    """One image to inspect."""
+
+    image: bytes
+    model: str | None = None  # NAME or NAME:VERSION.
+    part_id: str | None = None
 
 
 @dataclass(frozen=True)
 class Inspected:
     inspection: Inspection
-    station: LoadedInspector
+    model: LoadedInspector
     cached: bool
-    image: bytes
-    part_id: str | None
 
 
-class Worker:
-    def __init__(self, settings: Settings, stations: Registry, cores: int) -> None:
-        self.settings, self.stations = settings, stations
-        self.pipeline = Pipeline(settings, cores)
-        self._uploads = Uploads(settings)
+class Engine:
+    def __init__(self, settings: Settings, registry: Registry, cores: int) -> None:
+        self.registry, self._settings, self._cores = registry, settings, cores
+        self._cache, self._helpers = cache_for(settings), Helpers(max(2, cores))
+        self._memory = Memory(settings.memory_mib * MIB // 2)
+        self._pipeline = Pipeline(self._cache, self._memory, self._helpers, settings.max_pixels)
+        self._repeats, self._segmenting = Repeats(self._cache), asyncio.Lock()
 
     async def start(self) -> None:
-        await self.stations.load()
-        chores = self.stations.follow_store, self.stations.watch_health, self.pipeline.cache.watch
-        self._chores = [asyncio.create_task(chore()) for chore in chores]
+        await self.registry.load()
+        loops = self.registry.follow_store, self.registry.watch_health, self._cache.watch
+        self._background = [asyncio.create_task(loop()) for loop in loops]
 
     async def stop(self) -> None:
-        for chore in self._chores:
-            chore.cancel()
-        await asyncio.wait(self._chores, timeout=STOP_SECONDS)
+        for task in self._background:
+            task.cancel()
+        await asyncio.wait(self._background, timeout=STOP_SECONDS)
+
+    async def score(self, order: Order) -> ScoreReply:
+        async with self._inspect("score", order) as done:
+            if not done.model.inspector.spec.rules.allow_repeats:
+                self._repeats.count(done.model.name.name, done.inspection, order.part_id)
+            return ScoreReply.of(done.inspection, done.model.name, done.cached, order.part_id)
+
+    async def mask(self, order: Order, format: MaskFormat) -> tuple[bytes, Inspected]:
+        """The content is a PNG, or JSON for that format."""
+        async with self._inspect("mask", order) as done:
+            _require_inspectable(done.inspection)
+            pixels = done.inspection.mask.width * done.inspection.mask.height
+            async with self._memory.lend(pixels * BYTES_A_PIXEL[True]):
+                return await self._helpers.run(lambda: _draw(order, done, format), pixels), done
+
+    async def embed(self, order: Order, of: EmbeddingOf) -> EmbedReply:
+        async with self._inspect("embed", order) as done:
+            _require_inspectable(done.inspection)
+            spec, output = done.model.inspector.spec, done.inspection.output
+            return EmbedReply(
+                embedding=output.embedding(of).tolist(),
+                curvature=spec.network.curvature,
+                disc=spec.projection(output.embedding()).tolist(),
+                model=done.model.name,
+                cached=done.cached,
+                part_id=order.part_id,
+            )
+
+    async def segment(self, order: Order) -> tuple[bytes, ModelName]:
+        """A PNG of labels. Images take turns, since each one uses every core."""
+        async with self._using(order, LoadedSegmenter) as (model, _):
+            photo = await self._helpers.run(lambda: Photo(order.image, self._settings.max_pixels))
+            needed = photo.width * photo.height * SEGMENT_BYTES_A_PIXEL
+
+            def labels() -> bytes:
+                return pictures.label_png(model.segmenter.segment(photo))
+
+            async with self._segmenting, self._memory.lend(needed):
+                return await in_own_thread(labels, self._cores), model.name
 
     @asynccontextmanager
-    async def receive(
-        self, request: Request, model: str | None, kind: type[S]
-    ) -> AsyncIterator[tuple[S, bytes]]:
-        """Work in the caller's block stops once the deadline passes or the client leaves."""
-        self.stations.choose(model, kind)  # Before the upload, to refuse early.
-        async with self._uploads.image(request) as image:
-            with self.stations.choose(model, kind).in_use() as station:
-                async with _while_wanted(request, self.settings.deadline_ms):
-                    yield station, image
+    async def _inspect(self, operation: str, order: Order) -> AsyncIterator[Inspected]:
+        async with self._using(order, LoadedInspector) as (model, deadline):
+            start, inspector = time.monotonic(), model.inspector
+            output, cached = await self._pipeline.output(model, order.image, deadline)
+            repeated = False
+            if order.part_id and not inspector.spec.rules.allow_repeats:
+                name = model.name.name
+                repeated = await self._repeats.belongs_to_another(name, output, order.part_id)
+
+            def judge() -> Inspection:
+                inspection = inspector.judge(output, repeated)
+                inspection.mask.regions  # noqa: B018  Finds them now, on the same thread.
+                return inspection
+
+            large = output.rows * output.columns > FEW_PATCHES
+            inspection = await self._helpers.run_if(large, judge)
+            seconds = time.monotonic() - start
+            record(operation, inspection, model.name, order.part_id, cached, seconds)
+            yield Inspected(inspection, model, cached)
 
     @asynccontextmanager
-    async def inspect(self, request: Request, model: str | None) -> AsyncIterator[Inspected]:
-        part_id = request.scope["part_id"]
-        async with self.receive(request, model, LoadedInspector) as (station, image):
-            start = time.monotonic()
-            deadline = start + self.settings.deadline_ms / 1000
-            inspection, cached = await self.pipeline.inspect(station, image, deadline, part_id)
-            result = Inspected(inspection, station, cached, image, part_id)
-            entry = result, request.scope["path"], self.pipeline.repeats, time.monotonic() - start
-            asyncio.get_running_loop().call_later(AFTER_REPLY, _record, *entry)
-            request.scope["logged"] = True
-            yield result
+    async def _using(self, order: Order, kind: type[M]) -> AsyncIterator[tuple[M, float]]:
+        """Yields the model and the deadline. Work in the block stops when the deadline passes."""
+        allowed_ms = self._settings.deadline_ms
+        try:
+            with self.registry.choose(order.model, kind).in_use() as model:
+                async with asyncio.timeout(allowed_ms / 1000):
+                    yield model, time.monotonic() + allowed_ms / 1000
+        except TimeoutError:
+            raise DeadlinePassed(
+                f"the frame was not inspected within GYROSCAN_DEADLINE_MS, {allowed_ms} ms"
+            ) from None
 
 
-@asynccontextmanager
-async def _while_wanted(request: Request, allowed_ms: int) -> AsyncIterator[None]:
-    async def cut_short_on_disconnect() -> None:
-        await request.receive()  # After the body, only a disconnect can come.
-        if not timeout.expired():
-            timeout.reschedule(0)
-
-    watcher = asyncio.create_task(cut_short_on_disconnect())
-    try:
-        async with asyncio.timeout(allowed_ms / 1000) as timeout:
-            yield
-    except TimeoutError:
-        if watcher.done():
-            raise ClientDisconnect from None
-        raise DeadlinePassed(
-            f"the frame was not inspected within GYROSCAN_DEADLINE_MS, {allowed_ms} ms"
-        ) from None
-    finally:
-        watcher.cancel()
+def _require_inspectable(inspection: Inspection) -> None:
+    if inspection.reason:
+        raise Uninspectable(inspection.reason)
 
 
-def _record(result: Inspected, route: str, repeats: Repeats, seconds: float) -> None:
-    inspection, model = result.inspection, result.station.name
-    metrics.VERDICTS.labels(model.name, route, inspection.verdict).inc()
-    if route == "/score":
-        metrics.SCORES.labels(model.name).observe(inspection.score)
-        watched = not (result.part_id or result.station.inspector.spec.rules.allow_repeats)
-        if inspection.reason == FROZEN or (
-            watched and repeats.seen_before(model.name, inspection.output)
-        ):
-            metrics.REPEATS.labels(model.name).inc()
-    fields = {
-        "route": route,
-        "part_id": result.part_id,
-        "verdict": inspection.verdict,
-        "reason": inspection.reason,
-        "score": round(inspection.score, 4),
-        "threshold": round(inspection.threshold, 4),
-        "model": model.name,
-        "version": model.version,
-        "cached": result.cached,
-        "ms": round(seconds * 1000, 2),
-    }
-    log.info("inspection", extra={"fields": fields})
+def _draw(order: Order, done: Inspected, format: MaskFormat) -> bytes:
+    mask = done.inspection.mask
+    if format == "json":
+        reply = MaskReply.of(done.inspection, done.model.name, done.cached, order.part_id)
+        return reply.model_dump_json().encode()
+    if format == "overlay":
+        photo = Photo(order.image, mask.width * mask.height)
+        frame = photo.decode(done.model.inspector.spec.levels)
+        return png(pictures.overlay(mask, np.asarray(frame)))
+    return png(mask.pixels() if format == "mask" else pictures.colours(mask.heat()))

@@ -1,23 +1,25 @@
 """One loaded version of a model, of either kind."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import ClassVar, Self
+from typing import ClassVar, Self, get_args
 
 from models.inspector import Inspector
 from models.scoring.drift import Drift, cause_of
 from models.scoring.frames import NetworkOutput
+from models.scoring.result import Verdict
 from models.storage.model import Model
 from service import metrics
 from service.engine.batching import Batcher
-from service.schemas import ModelInfo, ModelName
+from service.replies import ModelInfo, ModelName
 from service.store import Version
 
-DRIFT_EVERY = 20
+DRIFT_EVERY = 20  # Frames between two updates of the drift metrics.
 
 
-class LoadedModel:
-    """One version of a model. A request keeps the station that it began with."""
+class LoadedModel(ABC):
+    """A request keeps the version that it began with, even if another is activated meanwhile."""
 
     kind: ClassVar[str]
 
@@ -33,14 +35,11 @@ class LoadedModel:
         finally:
             self.users -= 1
 
-    def describe(self) -> ModelInfo:
-        raise NotImplementedError
+    @abstractmethod
+    def describe(self) -> ModelInfo: ...
 
-    def check(self) -> None:
+    def self_test(self) -> None:  # noqa: B027  A segmenter has none.
         """Raises if the model no longer works."""
-
-    def close(self) -> None:
-        pass
 
 
 class LoadedInspector(LoadedModel):
@@ -54,9 +53,13 @@ class LoadedInspector(LoadedModel):
         self._disc = model.spec.projection(model.evidence["embeddings"]).round(3).tolist()
         self._drift, self._frames = Drift(model.evidence), 0
         self._publish_drift()
+        metrics.THRESHOLD.labels(version.name).set(inspector.threshold)
+        # Counters that start at 0, so that Prometheus sees the first event as an increase.
+        metrics.REPEATS.labels(version.name)
+        for verdict in get_args(Verdict):
+            metrics.VERDICTS.labels(version.name, "/score", verdict)
 
-    def watch(self, output: NetworkOutput) -> None:
-        """Takes note of a new frame."""
+    def watch_drift(self, output: NetworkOutput) -> None:
         self._drift.add(output)
         self._frames += 1
         if self._frames % DRIFT_EVERY == 0:
@@ -79,11 +82,8 @@ class LoadedInspector(LoadedModel):
             disc=self._disc,
         )
 
-    def check(self) -> None:
-        self.inspector.check()
-
-    def close(self) -> None:
-        self.batcher.close()
+    def self_test(self) -> None:
+        self.inspector.self_test()
 
 
 class LoadedSegmenter(LoadedModel):

@@ -1,31 +1,30 @@
-"""The models that a worker serves: loaded, checked, kept at their active versions."""
+"""The models that a worker serves. It loads them, tests them, and follows changes in the store."""
 
 import asyncio
 import ctypes
 import logging
 import os
 import time
-from typing import TypeVar, get_args
+from typing import TypeVar
 
 from models.errors import GyroscanError, UnknownModel
-from models.inspector import Inspector, Verdict
-from models.runners.cuda import CudaRunner, device_for
+from models.inspector import Inspector
+from models.runners.base import RUNNERS, device_for
 from service import metrics
 from service.engine.batching import Batcher
+from service.engine.errors import Unavailable
 from service.engine.loaded_model import LoadedInspector, LoadedModel, LoadedSegmenter
 from service.engine.threads import Device, in_own_thread
-from service.errors import Unavailable
 from service.store import Store, Version
 
 WATCH_SECONDS = 0.5
 RETRY_SECONDS = 30
 STUCK_SECONDS = 60
-LAST_CHANCES = 5
+SELF_TEST_TRIES = 5
+
+M = TypeVar("M", bound=LoadedModel)
 
 log = logging.getLogger("gyroscan")
-
-
-S = TypeVar("S", bound=LoadedModel)
 
 
 def _free_memory() -> None:
@@ -36,25 +35,25 @@ def _free_memory() -> None:
 
 class Registry:
     def __init__(
-        self, store: Store, references: list[str], device: str, max_batch: int | None, cores: int
+        self, store: Store, references: str, device: str, max_batch: int | None, cores: int
     ) -> None:
+        """`references` is like GYROSCAN_MODELS. If it is empty, every new name is served too."""
         self._store, self._references = store, references
         self._device_name, self._max_batch = device, max_batch
-        self._device = Device(1 if device_for(device).type == "cpu" else CudaRunner.lanes, cores)
-        self._retired: list[LoadedModel] = []
-        self._refused: dict[str, tuple[Version | None, float]] = {}
+        self._device = Device(RUNNERS[device_for(device).type].lanes, cores)
         self.current: dict[str, LoadedModel] = {}
+        self._defaults: dict[type, str] = {}  # For requests that name no model.
+        self._replaced: list[LoadedModel] = []
+        self._refused: dict[str, tuple[Version | None, float]] = {}
+        self._serving = self._just_loaded = False
 
-    def choose(self, wanted: str | None, kind: type[S]) -> S:
-        offered = {name: s for name, s in self.current.items() if isinstance(s, kind)}
-        if not wanted and len(offered) == 1:
-            return next(iter(offered.values()))
-        name, _, version = (wanted or "").partition(":")
-        station = offered.get(name)
-        if station and version in ("", station.version.version):
-            return station
-        loaded = ", ".join(str(station.version) for station in offered.values())
-        if not offered:
+    def choose(self, wanted: str | None, kind: type[M]) -> M:
+        name, _, version = (wanted or self._defaults.get(kind, "")).partition(":")
+        model = self.current.get(name)
+        if isinstance(model, kind) and version in ("", model.version.version):
+            return model
+        loaded = ", ".join(str(m.version) for m in self.current.values() if isinstance(m, kind))
+        if not loaded:
             raise UnknownModel(f"no {kind.kind} is loaded")
         if not wanted:
             raise GyroscanError(f"several models are loaded, so ?model= must name one: {loaded}")
@@ -65,89 +64,104 @@ class Registry:
             raise Unavailable("the model is failing or stuck on this worker")
 
     async def load(self) -> None:
-        for reference in self._references:
+        for reference in self._store.to_serve(self._references):
             await self._install(self._store.find(reference))
+        self._note_defaults()
+        self._serving = True
         metrics.READY.set(1)
 
+    def _note_defaults(self) -> None:
+        """The only model of a kind is its default. It stays so when another name is added, or
+        else a new product would stop the lines that are running."""
+        for kind in (LoadedInspector, LoadedSegmenter):
+            names = [name for name, model in self.current.items() if isinstance(model, kind)]
+            if len(names) == 1:
+                self._defaults[kind] = names[0]
+
     async def _install(self, version: Version) -> None:
-        segments = version.is_segmenter
-        station = await (
-            in_own_thread(lambda: LoadedSegmenter(version)) if segments else self._warmed(version)
-        )
+        if version.is_segmenter:
+            model: LoadedModel = await in_own_thread(lambda: LoadedSegmenter(version))
+        else:
+            model = await self._load_inspector(version)
         if old := self.current.get(version.name):
-            self._retired.append(old)
+            self._replaced.append(old)
             metrics.MODEL.labels(version.name, old.version.version).set(0)
-        self.current[version.name] = station
+        self.current[version.name], self._just_loaded = model, True
         metrics.MODEL.labels(version.name, version.version).set(1)
         metrics.REFUSED.labels(version.name).set(0)
-        log.info("Serving %s on %s", version, station.describe().device)
+        log.info("Serving %s on %s", version, model.describe().device)
 
-    async def _warmed(self, version: Version) -> LoadedInspector:
+    async def _load_inspector(self, version: Version) -> LoadedInspector:
         model = await in_own_thread(version.load)
         inspector = await in_own_thread(lambda: Inspector(model, self._device_name))
-        # Kernels are kept for each thread, so the first version warms up on the one that serves.
-        # A later one finds them there, and must not hold up the line.
-        old = self.current.get(version.name)
-        run = in_own_thread if old else self._device.run
-        if not old or inspector.runner.device.type != "cpu":
+        # A CPU keeps its kernels for each thread, so only the serving thread can warm them up.
+        # Once frames are arriving, that thread must not be held up.
+        run = in_own_thread if self._serving else self._device.run
+        if not self._serving or inspector.runner.device.type != "cpu":
             await run(inspector.warm_up)
         start = time.perf_counter()
-        await run(inspector.check)
-        batcher = Batcher(version.name, inspector.runner, self._device, self._max_batch)
+        await run(inspector.self_test)
         tiles = len(inspector.spec.tiling.plan(*inspector.spec.frame_size).places)
-        batcher.tile_seconds = (time.perf_counter() - start) / tiles
-        metrics.THRESHOLD.labels(version.name).set(inspector.threshold)
-        metrics.REPEATS.labels(version.name)
-        for verdict in get_args(Verdict):  # So that the first reject counts as an increase.
-            metrics.VERDICTS.labels(version.name, "/score", verdict)
+        one_tile = (time.perf_counter() - start) / tiles
+        batcher = Batcher(version.name, inspector.runner, self._device, self._max_batch, one_tile)
         return LoadedInspector(version, model, inspector, batcher)
 
     async def follow_store(self) -> None:
         while True:
             await asyncio.sleep(WATCH_SECONDS)
-            for name in self._references:
-                if ":" not in name:
-                    await self._follow(name)
-            if self._close_unused():
+            for name in await asyncio.to_thread(self._names_to_follow):
+                await self._follow(name)
+                self._note_defaults()
+            in_use = [model for model in self._replaced if model.users]
+            if self._just_loaded or len(in_use) < len(self._replaced):
+                self._replaced, self._just_loaded = in_use, False
                 await asyncio.to_thread(_free_memory)
 
-    def _close_unused(self) -> bool:
-        unused = [station for station in self._retired if not station.users]
-        for station in unused:
-            station.close()
-            self._retired.remove(station)
-        return bool(unused)
+    def _names_to_follow(self) -> list[str]:
+        """A reference that names its version does not change."""
+        if self._references.strip(", "):
+            return [name for name in self._store.to_serve(self._references) if ":" not in name]
+        try:
+            return sorted({*self.current, *self._store.names()})
+        except OSError:  # The store's volume may be away for a while.
+            return list(self.current)
 
     async def _follow(self, name: str) -> None:
-        active, serving = None, self.current[name].version
-        refused, retry_at = self._refused.get(name, (serving, 0.0))
+        """Loads the active version, if that is new. Whatever is wrong with it, the line goes on."""
+        serving = self.current[name].version if name in self.current else None
+        active = None
         try:
             active = await asyncio.to_thread(self._store.find, name)
             if active == serving:
                 metrics.REFUSED.labels(name).set(0)
-            elif active != refused or time.monotonic() > retry_at:
+            elif not self._was_just_refused(name, active):
                 await self._install(active)
-        except Exception as error:  # Whatever is wrong with the new version, the line goes on.
-            if active != refused or time.monotonic() > retry_at:
-                log.error("Refused %s and kept %s: %s", active or name, serving, error)
+        except Exception as error:
+            if not self._was_just_refused(name, active):
+                kept = f" and kept {serving}" if serving else ""
+                log.error("Refused %s%s: %s", active or name, kept, error)
                 self._refused[name] = active, time.monotonic() + RETRY_SECONDS
             metrics.REFUSED.labels(name).set(1)
 
+    def _was_just_refused(self, name: str, version: Version | None) -> bool:
+        refused, retry_at = self._refused.get(name, (None, 0.0))
+        return version == refused and time.monotonic() < retry_at
+
     async def watch_health(self) -> None:
-        """After a failure the worker proves itself on its sample images, or ends to be replaced."""
-        device, chances = self._device, LAST_CHANCES
-        proof: asyncio.Future[None] | None = None
-        while chances and device.stuck_for() < STUCK_SECONDS:
-            if proof and proof.done():
-                device.failed = proof.exception() is not None
-                chances, proof = chances - 1 if device.failed else LAST_CHANCES, None
-            elif device.failed and not proof:
-                proof = asyncio.create_task(self._check_all(device))
+        """After a failure, every model must pass its self-test. If not, the worker ends."""
+        device, tries = self._device, SELF_TEST_TRIES
+        testing: asyncio.Future[None] | None = None
+        while tries and device.stuck_for() < STUCK_SECONDS:
+            if testing and testing.done():
+                device.failed = testing.exception() is not None
+                tries, testing = tries - 1 if device.failed else SELF_TEST_TRIES, None
+            elif device.failed and not testing:
+                testing = asyncio.create_task(self._test_all())
             metrics.READY.set(device.ready)
             await asyncio.sleep(WATCH_SECONDS)
         log.critical("The model does not recover: this worker ends")
-        os._exit(1)  # A stuck model thread would block an orderly exit.
+        os._exit(1)  # A stuck model thread would block a normal exit.
 
-    async def _check_all(self, device: Device) -> None:
-        for station in list(self.current.values()):
-            await device.run(station.check)
+    async def _test_all(self) -> None:
+        for model in list(self.current.values()):
+            await self._device.run(model.self_test)

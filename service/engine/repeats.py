@@ -7,7 +7,9 @@ import struct
 import time
 from pathlib import Path
 
+from models.inspector import FROZEN
 from models.scoring.frames import NetworkOutput
+from models.scoring.result import Inspection
 from service import metrics
 from service.engine.cache import Cache
 
@@ -57,9 +59,13 @@ class Repeats:
         self._table.put(key, first)
         return first != part
 
-    def seen_before(self, model: str, output: NetworkOutput) -> bool:
-        """For frames without an id, where a retry looks just like a frozen camera."""
-        key = _digest(f"frame:{model}:".encode() + output.identity)
-        seen = self._table.get(key) is not None
-        self._table.put(key, b"")
-        return seen
+    def count(self, model: str, inspection: Inspection, part_id: str | None) -> None:
+        """Without a part id, a retry looks just like a frozen camera. So it is only counted."""
+        if part_id:
+            repeated = inspection.reason == FROZEN
+        else:
+            key = _digest(f"frame:{model}:".encode() + inspection.output.identity)
+            repeated = self._table.get(key) is not None
+            self._table.put(key, b"")
+        if repeated:
+            metrics.REPEATS.labels(model).inc()

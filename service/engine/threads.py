@@ -1,4 +1,4 @@
-"""The threads that torch runs on."""
+"""The threads that do a worker's work, so that its event loop stays free."""
 
 import asyncio
 import time
@@ -12,6 +12,7 @@ import torch
 T = TypeVar("T")
 
 SLOW_SECONDS = 10
+LARGE_FRAME = 2_000_000  # Pixels.
 
 
 def _use_cores(cores: int) -> None:
@@ -20,8 +21,11 @@ def _use_cores(cores: int) -> None:
 
 
 async def in_own_thread(job: Callable[[], T], cores: int = 1) -> T:
-    """For torch work outside the model's thread. Each thread that uses torch keeps an OpenMP team
-    until it ends, and beside a second team the model's sleeps between operations: 60% slower."""
+    """For torch work outside the model's thread. The thread ends with the job.
+
+    A thread that has used torch keeps its OpenMP threads until it ends. While those exist, the
+    model's own OpenMP threads sleep between operations, which makes the model 60% slower.
+    """
     thread = ThreadPoolExecutor(1, "own", _use_cores, (cores,))
     running = thread.submit(job)
     thread.shutdown(wait=False)
@@ -39,8 +43,25 @@ async def to_the_end(running: Future[T]) -> T:
         raise
 
 
+class Helpers:
+    """Threads for decoding, hashing and drawing."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        # Small jobs have threads of their own, so they never wait behind a large frame.
+        self._small = ThreadPoolExecutor(threads, "small")
+        self._large = ThreadPoolExecutor(threads, "large")
+
+    async def run(self, job: Callable[[], T], pixels: int = 0) -> T:
+        return await to_the_end((self._large if pixels > LARGE_FRAME else self._small).submit(job))
+
+    async def run_if(self, slow: bool, job: Callable[[], T]) -> T:
+        """A quick job runs here and now, since waking a thread would take longer."""
+        return await self.run(job) if slow else job()
+
+
 class Device:
-    """The threads that run models on one CPU or GPU, and how they are faring."""
+    """The threads that run models on one CPU or GPU, and whether they are working."""
 
     def __init__(self, lanes: int, cores: int) -> None:
         self._threads = ThreadPoolExecutor(lanes, "model", _use_cores, (cores,))
@@ -48,6 +69,9 @@ class Device:
         self._starts: list[float] = []
 
     async def run(self, job: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self.submit(job))
+
+    def submit(self, job: Callable[[], T]) -> Future[T]:
         def timed() -> T:
             self._starts.append(start := time.monotonic())
             try:
@@ -55,7 +79,7 @@ class Device:
             finally:
                 self._starts.remove(start)
 
-        return await asyncio.get_running_loop().run_in_executor(self._threads, timed)
+        return self._threads.submit(timed)
 
     def stuck_for(self) -> float:
         now = time.monotonic()

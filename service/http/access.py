@@ -6,7 +6,7 @@ import re
 import socket
 from functools import lru_cache
 
-from service.errors import Forbidden, Unauthorized
+from service.http.errors import Forbidden, Unauthorized
 from service.settings import Settings
 
 Headers = dict[bytes, bytes]
@@ -45,6 +45,7 @@ class Access:
         self._key = key.get_secret_value().strip().encode() if key else None
 
     def require(self, client: str, headers: Headers) -> None:
+        """`client` is the address that the connection came from."""
         if self._key is not None:
             scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
             right = token and hmac.compare_digest(token.strip(), self._key)

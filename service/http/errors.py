@@ -1,7 +1,13 @@
-"""The service's own faults, and the HTTP status of every fault."""
+"""The faults of a request itself, and the HTTP status of every fault."""
+
+from collections.abc import Iterable
+from typing import Any
 
 from models import errors
 from models.errors import GyroscanError
+from service.engine.errors import Unavailable
+
+CLIENT_LEFT = 499  # Nobody receives this status, but the metrics count it.
 
 
 class Unauthorized(GyroscanError):
@@ -20,20 +26,6 @@ class UploadTimeout(GyroscanError):
     code = "upload_timeout"
 
 
-class Unavailable(GyroscanError):
-    """Worth trying again, here or on another replica."""
-
-    code = "unavailable"
-
-
-class Overloaded(Unavailable):
-    code = "overloaded"
-
-
-class DeadlinePassed(Unavailable):
-    code = "deadline_passed"
-
-
 _STATUS: dict[type, int] = {
     GyroscanError: 400,
     Unauthorized: 401,
@@ -50,3 +42,8 @@ _STATUS: dict[type, int] = {
 
 def status_of(error: GyroscanError) -> int:
     return next(_STATUS[kind] for kind in type(error).__mro__ if kind in _STATUS)
+
+
+def describe_invalid(faults: Iterable[Any]) -> GyroscanError:
+    """From the faults of a pydantic validation."""
+    return GyroscanError("; ".join(f"{fault['loc'][-1]}: {fault['msg']}" for fault in faults))

@@ -7,16 +7,16 @@ import time
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from models.errors import GyroscanError
+from models.errors import GyroscanError, Uninspectable
 from service import metrics
-from service.errors import status_of
 from service.http.access import Access
+from service.http.errors import CLIENT_LEFT, status_of
+from service.http.paths import INSPECTING, OPEN, OPEN_FOLDERS, ROUTE_LABELS
+from service.replies import LONGEST_PART_ID
 from service.settings import Settings
 
-INSPECTING = {"/score", "/mask", "/embed"}
-GUARDED = {*INSPECTING, "/segment", "/models"}
-OPEN = {"/", "/livez", "/readyz", "/docs", "/openapi.json", "/metrics"}
-PART_ID, LONGEST_PART_ID = b"x-part-id", 200
+PART_ID = b"x-part-id"
+INTERNAL_ERROR = {"code": "internal_error", "message": "the service failed; its log has the cause"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 log = logging.getLogger("gyroscan")
@@ -39,7 +39,7 @@ def _text(value: bytes) -> str:
 
 
 class Gate:
-    """Gives the routes scope["part_id"]. A route that logs a verdict sets scope["logged"]."""
+    """Gives the routes scope["part_id"]."""
 
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app, self._access = app, Access(settings)
@@ -59,8 +59,8 @@ class Gate:
             await send(message)
 
         try:
-            if path not in self._open and not path.startswith(("/docs/", "/console/")):
-                self._access.require((scope.get("client") or [""])[0], headers)
+            if path not in self._open and not path.startswith(OPEN_FOLDERS):
+                self._access.require(_client_address(scope), headers)
             if len(part_id) > LONGEST_PART_ID:
                 raise GyroscanError(f"X-Part-Id is longer than {LONGEST_PART_ID} characters")
             await self._app(scope, receive, sending)
@@ -68,19 +68,32 @@ class Gate:
             await fault_reply(error)(scope, receive, sending)
         except Exception:  # The app has sent its 500.
             log.exception("A request failed")
-        route, seconds = path if path in GUARDED | OPEN else "other", time.perf_counter() - start
+        route, seconds = ROUTE_LABELS.get(path, "other"), time.perf_counter() - start
         metrics.REQUESTS.labels(route, status).inc()
         metrics.LATENCY.labels(route).observe(seconds)
-        if path in INSPECTING and status != 200 and not (status == 422 and scope.get("logged")):
-            _log_failure(scope, status, body, seconds)
+        if route in INSPECTING and status != 200:
+            _log_failure(route, scope["part_id"], status, body, seconds)
 
 
-def _log_failure(scope: Scope, status: int, body: bytes, seconds: float) -> None:
-    left = {"code": "client_left", "message": "the client hung up"}
-    error = json.loads(body)["error"] if body else left
+def _client_address(scope: Scope) -> str:
+    """A Unix socket has a path and no port. Its client is on this machine."""
+    if (server := scope.get("server")) and server[1] is None:
+        return "127.0.0.1"
+    return (scope.get("client") or [""])[0]
+
+
+def _log_failure(route: str, part_id: str | None, status: int, body: bytes, seconds: float) -> None:
+    if status == CLIENT_LEFT:
+        error = {"code": "client_left", "message": "the client hung up"}
+    elif status == 500:  # BentoML's reply has another shape.
+        error = INTERNAL_ERROR
+    else:
+        error = json.loads(body)["error"]
+    if error["code"] == Uninspectable.code:  # The engine has logged that verdict.
+        return
     fields = {
-        "route": scope["path"],
-        "part_id": scope["part_id"],
+        "route": route,
+        "part_id": part_id,
         "verdict": None,
         "status": status,
         "code": error["code"],

@@ -4,8 +4,7 @@ from typing import Any
 
 from fastapi import FastAPI
 
-from service.http.gate import LONGEST_PART_ID
-from service.schemas import ErrorReply
+from service.replies import LONGEST_PART_ID, ErrorReply
 
 _MEANINGS = {
     400: "A bad or unknown parameter, or a body that is not a whole image",

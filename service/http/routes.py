@@ -1,11 +1,12 @@
-"""The REST API."""
+"""The REST API. Its routes take the image as the raw body, which is the fastest way in."""
 
 import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from http import HTTPStatus
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
-import numpy as np
 from fastapi import FastAPI, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.openapi.docs import get_swagger_ui_html
@@ -16,19 +17,26 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from models.errors import GyroscanError, Uninspectable
-from models.images.photo import Photo
-from models.scoring import pictures
-from service import __version__, metrics
-from service.engine.engine import Inspected, Worker
-from service.engine.loaded_model import LoadedSegmenter
+from models.errors import GyroscanError
+from service import __version__, internals, metrics
+from service.engine.engine import Engine, Inspected, Order
+from service.engine.loaded_model import LoadedInspector, LoadedModel, LoadedSegmenter
 from service.http import openapi
-from service.http.gate import error_reply, fault_reply
-from service.schemas import EmbedReply, Health, MaskReply, ModelsReply, ScoreReply
+from service.http.errors import CLIENT_LEFT, describe_invalid
+from service.http.gate import INTERNAL_ERROR, error_reply, fault_reply
+from service.http.uploads import image_of, while_connected
+from service.replies import (
+    EmbeddingOf,
+    EmbedReply,
+    Health,
+    MaskFormat,
+    MaskReply,
+    ModelsReply,
+    ScoreReply,
+)
 
 Model = Annotated[str | None, Query(description="Needed when several models are loaded.")]
 CONSOLE = Path(__file__).with_name("console")
-MaskFormat = Literal["mask", "heatmap", "overlay", "json"]
 
 api = FastAPI(
     title="gyroscan",
@@ -41,7 +49,11 @@ api = FastAPI(
 )
 
 
-def _worker(request: Request) -> Worker:
+def _engine() -> Engine:
+    return api.state.engine
+
+
+def _check_parameters(request: Request) -> None:
     """Refuses a parameter that would be ignored, such as a threshold."""
     if request.scope["query_string"]:
         known = [parameter.alias for parameter in request.scope["route"].dependant.query_params]
@@ -51,102 +63,72 @@ def _worker(request: Request) -> Worker:
                     f"the parameter {name!r} is unknown or repeated: "
                     f"{request.scope['path']} takes {', '.join(known) or 'none'}"
                 )
-    return api.state.worker
 
 
-def _json(reply: BaseModel, headers: dict[str, str] | None = None) -> Response:
-    """Spares FastAPI from validating and copying what is already the right type."""
-    return Response(reply.model_dump_json(), headers=headers, media_type="application/json")
+@asynccontextmanager
+async def _order(
+    request: Request, model: str | None, kind: type[LoadedModel] = LoadedInspector
+) -> AsyncIterator[Order]:
+    _check_parameters(request)
+    _engine().registry.choose(model, kind)  # Refuses a wrong name before the upload.
+    async with api.state.uploads.receive(request) as body, while_connected(request):
+        yield Order(image_of(body), model, request.scope["part_id"])
 
 
-def _require_inspectable(result: Inspected) -> None:
-    if result.inspection.reason:
-        raise Uninspectable(result.inspection.reason)
+def _json(reply: BaseModel) -> Response:
+    """FastAPI would validate and copy a reply that already has the right type."""
+    return Response(reply.model_dump_json(), media_type="application/json")
+
+
+def mask_response(
+    content: bytes, done: Inspected, format: MaskFormat, filename: str | None = None
+) -> Response:
+    headers = {
+        "X-Verdict": done.inspection.verdict,
+        "X-Model": str(done.model.version),
+        "X-Cached": str(done.cached).lower(),
+    }
+    if filename:
+        headers["Content-Disposition"] = f'inline; filename="{filename}"'
+    media_type = "application/json" if format == "json" else "image/png"
+    return Response(content, headers=headers, media_type=media_type)
 
 
 @api.post("/score", response_model=ScoreReply, **openapi.TAKES_IMAGE)
 async def score(request: Request, model: Model = None) -> Response:
     """The verdict on one frame. Only `pass` lets a part through."""
-    async with _worker(request).inspect(request, model) as result:
-        name = result.station.name
-        return _json(ScoreReply.of(result.inspection, name, result.cached, result.part_id))
+    async with _order(request, model) as order:
+        return _json(await _engine().score(order))
 
 
 @api.post("/mask", response_model=MaskReply, **openapi.GIVES_PICTURE)
-async def mask(
-    request: Request,
-    format: MaskFormat = "mask",
-    model: Model = None,
-) -> Response:
+async def mask(request: Request, format: MaskFormat = "mask", model: Model = None) -> Response:
     """Where the defects are, at the frame's size. The mask is empty if the part passes."""
-    worker = _worker(request)
-    async with worker.inspect(request, model) as result:
-        _require_inspectable(result)
-        return await worker.pipeline.draw(result.inspection.output, lambda: _draw(result, format))
-
-
-def _draw(result: Inspected, format: MaskFormat) -> Response:
-    found, model = result.inspection.mask, result.station.name
-    headers = {
-        "X-Verdict": result.inspection.verdict,
-        "X-Model": str(result.station.version),
-        "X-Cached": str(result.cached).lower(),
-    }
-    if format == "json":
-        reply = MaskReply(
-            size=(found.height, found.width),
-            counts=found.run_lengths(),
-            verdict="pass" if result.inspection.verdict == "pass" else "reject",
-            model=model,
-            cached=result.cached,
-            part_id=result.part_id,
-        )
-        return _json(reply, headers)
-    if format == "overlay":
-        photo = Photo(result.image, found.width * found.height)
-        frame = photo.decode(result.station.inspector.spec.levels)
-        pixels = pictures.overlay(found, np.asarray(frame))
-    else:
-        pixels = found.pixels() if format == "mask" else pictures.colours(found.heat())
-    return Response(pictures.png(pixels), headers=headers, media_type="image/png")
+    async with _order(request, model) as order:
+        return mask_response(*await _engine().mask(order, format), format)
 
 
 @api.post("/embed", response_model=EmbedReply, **openapi.TAKES_IMAGE)
-async def embed(
-    request: Request,
-    of: Literal["sp_vae", "svdd"] = "sp_vae",
-    model: Model = None,
-) -> Response:
+async def embed(request: Request, of: EmbeddingOf = "sp_vae", model: Model = None) -> Response:
     """One point for the frame: the gyrobarycentre of its patches in that model's space."""
-    async with _worker(request).inspect(request, model) as result:
-        _require_inspectable(result)
-        spec, arrays = result.station.inspector.spec, result.inspection.output.arrays
-        reply = EmbedReply(
-            embedding=arrays[f"{of}_embedding"].tolist(),
-            curvature=spec.network.curvature,
-            disc=spec.projection(arrays["sp_vae_embedding"]).tolist(),
-            model=result.station.name,
-            cached=result.cached,
-            part_id=result.part_id,
-        )
-        return _json(reply)
+    async with _order(request, model) as order:
+        return _json(await _engine().embed(order, of))
 
 
 @api.post("/segment", response_class=Response, **openapi.GIVES_LABELS)
 async def segment(request: Request, model: Model = None) -> Response:
     """Regions of tissue, by a stored segmenter. For research, not for diagnosis."""
-    worker = _worker(request)
-    async with worker.receive(request, model, LoadedSegmenter) as (station, image):
-        labels = await worker.pipeline.segment(station.segmenter, image)
-        return Response(labels, headers={"X-Model": str(station.version)}, media_type="image/png")
+    async with _order(request, model, LoadedSegmenter) as order:
+        labels, used = await _engine().segment(order)
+    headers = {"X-Model": f"{used.name}:{used.version}"}
+    return Response(labels, headers=headers, media_type="image/png")
 
 
 @api.get("/models", responses=openapi.errors(400, 401, 403))
 async def models(request: Request) -> ModelsReply:
     """The loaded models."""
-    return ModelsReply(
-        models=[station.describe() for station in _worker(request).stations.current.values()]
-    )
+    _check_parameters(request)
+    return ModelsReply(models=[model.describe() for model in _engine().registry.current.values()])
 
 
 @api.get("/livez")
@@ -158,7 +140,7 @@ async def livez() -> Health:
 @api.get("/readyz", responses=openapi.errors(503))
 async def readyz() -> Health:
     """Every model is warm and working. Redis is not needed."""
-    api.state.worker.stations.require_ready()
+    _engine().registry.require_ready()
     return Health()
 
 
@@ -190,7 +172,7 @@ async def console() -> Response:
 
 api.mount("/console", StaticFiles(directory=CONSOLE))
 # BentoML ships Swagger UI, so the page needs nothing from the internet.
-api.mount("/docs", StaticFiles(packages=[("bentoml._internal.server", "static_content")]))
+api.mount("/docs", StaticFiles(packages=[internals.SWAGGER_FILES]))
 openapi.describe_key(api)
 
 
@@ -201,8 +183,7 @@ async def _own_error(_: Request, error: GyroscanError) -> Response:
 
 @api.exception_handler(RequestValidationError)
 async def _bad_parameter(_: Request, error: RequestValidationError) -> Response:
-    causes = "; ".join(f"{fault['loc'][-1]}: {fault['msg']}" for fault in error.errors())
-    return fault_reply(GyroscanError(causes))
+    return fault_reply(describe_invalid(error.errors()))
 
 
 @api.exception_handler(HTTPException)
@@ -215,9 +196,9 @@ async def _no_such_route(_: Request, error: HTTPException) -> Response:
 
 @api.exception_handler(ClientDisconnect)
 async def _client_left(*_: object) -> Response:
-    return Response(status_code=499)  # Nobody reads it, but the metrics count it.
+    return Response(status_code=CLIENT_LEFT)
 
 
 @api.exception_handler(Exception)
 async def _failure(*_: object) -> Response:
-    return error_reply(500, "internal_error", "the service failed; its log has the cause")
+    return error_reply(500, **INTERNAL_ERROR)

@@ -1,37 +1,55 @@
-"""The image's bytes from a request, in memory and within limits."""
+"""A request's body, in memory and within limits."""
 
 import asyncio
 import io
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 from python_multipart import FormParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from models.errors import GyroscanError
-from service.errors import BodyTooLarge, Overloaded, UploadTimeout
+from service.engine.errors import Overloaded
+from service.http.errors import BodyTooLarge, UploadTimeout
 from service.settings import MIB, Settings
 
 SMALL = 4 * MIB
-# A form may have fields of its own, such as a note. With these, the sender expects an effect.
-_SETTING = re.compile(
-    rb"model|format|of|threshold|false.reject.rate|least.area|(x.)?part.?id", re.I
-)
+# A form may have extra fields, such as a note. But the sender of these expects them to act.
+_SETTING = re.compile(r"model|format|of|threshold|false.reject.rate|least.area|(x.)?part.?id", re.I)
+
+
+@dataclass
+class Form:
+    """A multipart body."""
+
+    images: list[bytes] = field(default_factory=list)  # Every part named image.
+    fields: list[tuple[str, bytes]] = field(default_factory=list)  # The other text fields.
+    files: list[str] = field(default_factory=list)  # The names of the other files.
+
+    @property
+    def image(self) -> bytes:
+        if len(self.images) != 1:
+            raise GyroscanError(
+                f"a multipart body needs one whole field named image, not {len(self.images)}"
+            )
+        return self.images[0]
 
 
 class Uploads:
-    """Counts bytes as they arrive, not as they are announced, so a slow sender reserves nothing."""
+    """Counts bytes when they arrive, so a slow sender cannot reserve memory."""
 
     def __init__(self, settings: Settings) -> None:
         self._limit, self._seconds = settings.max_body_mib * MIB, settings.upload_seconds
         self._budget, self._held = settings.memory_mib * MIB // 2, 0
 
     @asynccontextmanager
-    async def image(self, request: Request) -> AsyncIterator[bytes]:
+    async def receive(self, request: Request) -> AsyncIterator[bytes | Form]:
+        """The body counts against the memory budget until the block ends."""
         self._check(int(request.headers.get("content-length", 0)))
         buffer, size = io.BytesIO(), 0
         try:
@@ -43,12 +61,7 @@ class Uploads:
                         self._require_room(size)
             except TimeoutError:
                 raise UploadTimeout(f"the image did not arrive within {self._seconds} s") from None
-            body = buffer.getvalue()
-            buffer.close()
-            kind, options = parse_options_header(request.headers.get("content-type"))
-            if kind.lower() == b"multipart/form-data" and body.startswith((b"--", b"\r\n")):
-                boundary = options.get(b"boundary", b"")
-                body = await asyncio.to_thread(_image_field, body, boundary)
+            body = await _parsed(buffer, request)
             yield body
         finally:
             self._held -= size
@@ -58,27 +71,67 @@ class Uploads:
             raise BodyTooLarge(f"the body is past the limit of {self._limit // MIB} MiB")
 
     def _require_room(self, size: int) -> None:
-        # Large bodies leave a quarter for small ones, and a body that is alone always fits.
+        # Large bodies leave a quarter of the budget for small ones. A lone body always fits.
         room = self._budget if size <= SMALL else self._budget * 3 // 4
         if self._held > max(room, size):
             raise Overloaded("this worker holds as many uploads as its memory budget allows")
 
 
-def _image_field(body: bytes, boundary: bytes) -> bytes:
-    images: list[bytes] = []
-    ignored: list[bytes] = []
+def image_of(body: bytes | Form) -> bytes:
+    """For the raw routes, which take their parameters from the URL."""
+    if isinstance(body, bytes):
+        return body
+    image = body.image
+    if ignored := [*(name for name, _ in body.fields if _SETTING.fullmatch(name)), *body.files]:
+        raise GyroscanError(
+            f"the form field {ignored[0]!r} would be ignored: "
+            "send one image, and put parameters in the URL"
+        )
+    return image
 
-    def on_field(field: Any) -> None:
-        if field.field_name == b"image":
-            images.append(field.value or b"")
-        elif _SETTING.fullmatch(field.field_name):
-            ignored.append(field.field_name)
 
-    def on_file(file: Any) -> None:
-        if file.field_name == b"image":
-            images.append(file.file_object.getvalue())
+@asynccontextmanager
+async def while_connected(request: Request) -> AsyncIterator[None]:
+    """Stops the work in the block if the client leaves. The body must have been read."""
+
+    async def stop_on_disconnect() -> None:
+        await request.receive()  # After the body, only a disconnect can come.
+        limit.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as limit:
+            watcher = asyncio.create_task(stop_on_disconnect())
+            try:
+                yield
+            finally:
+                watcher.cancel()
+    except TimeoutError:
+        raise ClientDisconnect from None
+
+
+async def _parsed(buffer: io.BytesIO, request: Request) -> bytes | Form:
+    with buffer:
+        body = buffer.getvalue()
+    kind, options = parse_options_header(request.headers.get("content-type"))
+    if kind.lower() == b"multipart/form-data" and body.startswith((b"--", b"\r\n")):
+        return await asyncio.to_thread(_parse_form, body, options.get(b"boundary", b""))
+    return body
+
+
+def _parse_form(body: bytes, boundary: bytes) -> Form:
+    form = Form()
+
+    def on_field(part: Any) -> None:
+        if part.field_name == b"image":
+            form.images.append(part.value or b"")
         else:
-            ignored.append(file.field_name)
+            form.fields.append((part.field_name.decode(errors="replace"), part.value or b""))
+
+    def on_file(part: Any) -> None:
+        if part.field_name == b"image":
+            form.images.append(part.file_object.getvalue())
+        else:
+            form.files.append(part.field_name.decode(errors="replace"))
 
     try:
         in_memory = {"MAX_MEMORY_FILE_SIZE": len(body)}
@@ -89,13 +142,4 @@ def _image_field(body: bytes, boundary: bytes) -> bytes:
         parser.finalize()
     except (FormParserError, ValueError) as error:
         raise GyroscanError(f"the multipart body is malformed: {error}") from None
-    if len(images) != 1:
-        raise GyroscanError(
-            f"a multipart body needs one whole field named image, not {len(images)}"
-        )
-    if ignored:
-        raise GyroscanError(
-            f"the form field {ignored[0].decode(errors='replace')!r} would be ignored: "
-            "send one image, and put parameters in the URL"
-        )
-    return images[0]
+    return form

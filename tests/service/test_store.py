@@ -10,7 +10,6 @@ from PIL import Image
 
 from models.errors import BadModel, GyroscanError, UnknownModel
 from models.inspector import Inspector
-from models.scoring.fusion import raw_scores
 from models.storage import checkpoint
 from models.storage.model import Model
 from models.training.teaching import lessons_of
@@ -144,8 +143,10 @@ def test_a_model_of_a_released_format_opens_and_scores_the_same(folder):
         assert result.verdict == wanted["verdict"]
         for field in ("score", "threshold", "p_value"):
             assert getattr(result, field) == pytest.approx(wanted[field], rel=1e-2, abs=1e-2)
-        assert raw_scores(result.output.arrays) == pytest.approx(wanted["heads"], rel=1e-2)
-        embedding = result.output.arrays["sp_vae_embedding"].tolist()
+        assert inspector.spec.network.raw_scores(result.output.arrays) == pytest.approx(
+            wanted["heads"], rel=1e-2
+        )
+        embedding = result.output.embedding().tolist()
         assert embedding == pytest.approx(wanted["embedding"], abs=1e-3)
 
 

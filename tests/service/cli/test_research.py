@@ -26,7 +26,7 @@ def test_the_paper_preset_needs_no_backbone_and_draws_its_figures(
     run, good_files, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("models.training.presets.PAPER", NARROW_PAPER)
-    monkeypatch.setattr("models.backbones.dinov2.Weights.fetch", None)
+    monkeypatch.setattr("models.backbones.downloads.Download.fetch", None)
     folder, arguments = good_files[0].parent, ("--name", "pixels", "--preset", "paper")
     assert "no unfinished fit" in run("fit", folder, *arguments, "--resume")[1]
     assert "one number, or three" in run("fit", folder, *arguments, "--epochs", "1,2")[1]

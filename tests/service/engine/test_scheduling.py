@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from service.errors import Overloaded, Unavailable
 
 from loadtests.load import unseen
 from models.images.synthetic import flange
@@ -18,7 +19,6 @@ from service.engine.admission import Backlog, Memory, Work
 from service.engine.engine import Worker
 from service.engine.loaded_model import LoadedInspector
 from service.engine.registry import Registry
-from service.errors import Overloaded, Unavailable
 from service.settings import Settings
 from tests.support import encode, good
 
@@ -131,7 +131,7 @@ async def test_one_failing_tile_fails_alone_and_the_worker_recovers(store, _):
 async def test_numbers_that_are_not_finite_take_the_worker_out_of_service(store, _):
     async with working(store) as (worker, station, held):
         held.open.set()
-        station.inspector.runner.detector.heads.project.bias += torch.nan
+        station.inspector.runner.detector.projection.bias += torch.nan
         with pytest.raises(Unavailable, match="not finite"):
             await worker.pipeline.inspect(station, good(0), time.monotonic() + 600)
         await until(lambda: len(held.batches) > 2)  # It has failed its own check too.
