@@ -1,4 +1,4 @@
-"""Faults that a user can mend. Each has a stable code and a message that names the cause."""
+"""Errors that a user can fix. Each has a stable code and a message that names the cause."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,6 +41,7 @@ class Uninspectable(GyroscanError):
 
 @contextmanager
 def naming(subject: object) -> Iterator[None]:
+    """Puts the subject, such as a file name, before the message of any GyroscanError."""
     try:
         yield
     except GyroscanError as error:
@@ -49,6 +50,7 @@ def naming(subject: object) -> Iterator[None]:
 
 @contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
+    """Turns an ImportError into a message that says which optional extra to install."""
     try:
         yield
     except ImportError as error:

@@ -67,21 +67,21 @@ class PaperDetector(Detector):
         squared, latent = error.detach().square().mean(1), posterior.mean.detach()
         distance, point = self.svdd(x.detach())
 
-        def everywhere(value: Tensor) -> Tensor:
+        def on_every_patch(value: Tensor) -> Tensor:
             return value[:, None, None].expand(
                 -1, SIDE // PATCH_SIZE, SIDE // PATCH_SIZE, *value.shape[1:]
             )
 
         maps = {
             "sp_vae": F.avg_pool2d(squared, PATCH_SIZE),
-            "svdd": everywhere(distance),
+            "svdd": on_every_patch(distance),
             "reconstruction": squared,
             "gradient": gradient.abs().mean(1),
         }
         shares = frame_shares(rows, columns)
         return maps, {
-            "sp_vae": barycentre_sums(self.sp_vae.space, everywhere(latent), shares),
-            "svdd": barycentre_sums(self.svdd.space, everywhere(point), shares),
+            "sp_vae": barycentre_sums(self.sp_vae.space, on_every_patch(latent), shares),
+            "svdd": barycentre_sums(self.svdd.space, on_every_patch(point), shares),
         }
 
     def summarise(self, sums: Tensors) -> Tensors:

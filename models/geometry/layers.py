@@ -1,4 +1,4 @@
-"""Layers that take points of a curved space."""
+"""Layers whose inputs are points of a curved space."""
 
 import torch
 from torch import Tensor, nn
@@ -9,8 +9,8 @@ from models.geometry.space import TINY, Space, norm, square
 class Gyroplane(nn.Module):
     """‖a‖ times the signed distance to each hyperplane {z : ⟨-p ⊕ z, a⟩ = 0}.
 
-    sin_k(distance) = 2⟨-p ⊕ z, a⟩ / ((1 + k‖-p ⊕ z‖²) ‖a‖). Expanded, the Möbius sum's
-    denominator cancels and one matrix product serves all planes.
+    sin_k(distance) = 2⟨-p ⊕ z, a⟩ / ((1 + k‖-p ⊕ z‖²) ‖a‖). When this is expanded, the denominator
+    of the Möbius sum cancels. So one matrix product computes all planes.
     """
 
     def __init__(self, space: Space, inputs: int, planes: int) -> None:
@@ -21,14 +21,14 @@ class Gyroplane(nn.Module):
         self._frozen: tuple[Tensor, Tensor] | None = None
 
     def freeze(self) -> None:
-        """Works the planes out once, when training is over and the layer is on its device."""
+        """Caches the planes. Call it after training, when the layer is on its device."""
         self._frozen = self._planes()
 
     def _planes(self) -> tuple[Tensor, Tensor]:
         k, p, length = self.space.k, self.point, norm(self.normal)
         a = self.normal / length
-        lean = (p * a).sum(-1, keepdim=True) / self.space.room(p)
-        return torch.cat([a - 2 * k * lean * p, -2 * lean], -1).T, length.T
+        offset = (p * a).sum(-1, keepdim=True) / self.space.room(p)
+        return torch.cat([a - 2 * k * offset * p, -2 * offset], -1).T, length.T
 
     def forward(self, z: Tensor) -> Tensor:
         planes, lengths = self._frozen or self._planes()
@@ -36,7 +36,7 @@ class Gyroplane(nn.Module):
 
 
 class HyperbolicLinear(nn.Module):
-    """M ⊗ x = exp₀(M log₀ x). It has no bias: with one, an SVDD can map everything to a centre."""
+    """M ⊗ x = exp₀(M log₀ x). No bias: with one, an SVDD could map every input to a centre."""
 
     def __init__(self, space: Space, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -50,9 +50,9 @@ class HyperbolicLinear(nn.Module):
 class NearestCentre(nn.Module):
     """The geodesic distance to the nearest of many frozen centres.
 
-    sin_k²(d / 2) = ‖x - c‖² / ((1 + k‖x‖²)(1 + k‖c‖²)), and the part that depends on c is linear
-    in (x, ‖x‖², 1), so the search is one matrix product. With `groups`, points come as
-    [..., groups, d] and each is compared with its own group's centres.
+    sin_k²(d / 2) = ‖x - c‖² / ((1 + k‖x‖²)(1 + k‖c‖²)). The part that depends on c is linear in (x,
+    ‖x‖², 1), so the search is one matrix product. With `groups`, the input is [..., groups, d], and
+    each point is compared only with the centres of its own group.
     """
 
     def __init__(self, space: Space, dimensions: int, centres: int, groups: int = 1) -> None:
@@ -64,7 +64,7 @@ class NearestCentre(nn.Module):
     def count(self) -> int:
         return len(self.search.weight) // self.groups
 
-    def _rows(self, centres: Tensor) -> tuple[Tensor, Tensor]:
+    def _weight_and_bias(self, centres: Tensor) -> tuple[Tensor, Tensor]:
         centres = centres.detach().reshape(self.groups, -1, centres.shape[-1])
         room = self.space.room(centres)
         return torch.cat([-2 * centres, torch.ones_like(room)], -1) / room, square(centres) / room
@@ -74,15 +74,20 @@ class NearestCentre(nn.Module):
         self.search.bias = nn.Parameter(bias.flatten(), requires_grad=False)
 
     def place(self, centres: Tensor) -> None:
-        """Takes [centres, d] or [groups, centres, d]."""
-        self._set(*self._rows(centres))
+        """Replaces all centres. Takes [centres, d] or [groups, centres, d]."""
+        self._set(*self._weight_and_bias(centres))
 
     def add(self, centres: Tensor) -> None:
         known = (
             part.view(self.groups, self.count, -1)
             for part in (self.search.weight, self.search.bias)
         )
-        self._set(*(torch.cat(pair, 1) for pair in zip(known, self._rows(centres), strict=True)))
+        self._set(
+            *(
+                torch.cat(pair, 1)
+                for pair in zip(known, self._weight_and_bias(centres), strict=True)
+            )
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         gaps = self.search(torch.cat([x, square(x)], -1))

@@ -1,7 +1,7 @@
-"""The stereographic model in closed form, with geoopt's conventions.
+"""The stereographic model of curvature k in closed form, with geoopt's conventions.
 
-geoopt's own functions branch on tensor values, which a CUDA graph cannot capture, and give up
-early in float32. These branch on k alone, and are tested against geoopt in float64.
+geoopt's own functions branch on tensor values, which a CUDA graph cannot capture. They also lose
+range in float32. These functions branch only on k, and are tested against geoopt in float64.
 """
 
 import math
@@ -25,7 +25,7 @@ def norm(x: Tensor) -> Tensor:
 
 
 def _asinh(x: Tensor) -> Tensor:
-    """torch's own takes a CPU's numbers one at a time, which for many is several times slower."""
+    """torch's asinh is not vectorised on a CPU, so it is several times slower on large tensors."""
     if not x.is_cpu or x.numel() < 4096:
         return x.asinh()
     sign, xx = x.new_ones(()).copysign(x.detach()), x * x
@@ -33,7 +33,7 @@ def _asinh(x: Tensor) -> Tensor:
 
 
 def geoopt() -> Any:
-    """geoopt, which only training needs: its import is slow and warns about torch.jit."""
+    """Imports geoopt on demand. Only training needs it, and its import is slow and warns."""
     with warnings.catch_warnings(action="ignore"):
         import geoopt
     return geoopt
@@ -62,7 +62,7 @@ class Space:
         return self._trig(x, _asinh, lambda t: t.clamp(-EDGE, EDGE).asin())
 
     def room(self, x: Tensor) -> Tensor:
-        """1 + k‖x‖², which is 2 over the conformal factor λ."""
+        """1 + k‖x‖², which equals 2 / λ for the conformal factor λ."""
         return (1 + self.k * square(x)).clamp_min(1 - EDGE)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:

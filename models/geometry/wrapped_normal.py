@@ -1,4 +1,4 @@
-"""The wrapped normal: a Gaussian in the tangent space, carried to its mean along geodesics."""
+"""The wrapped normal: a Gaussian in the tangent space, mapped onto the manifold at its mean."""
 
 import math
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class WrappedNormal:
     def log_prob(self, z: Tensor) -> Tensor:
         """log Σ N(v; 0, σ²) |r / sin_k r|^(d-1) with r = ‖v‖, per unit of Riemannian volume.
 
-        The sum is over every v that lands on z: one, or on the sphere one for each winding.
+        The sum is over every v that maps to z. There is one, or on the sphere one per winding.
         """
         offset = self.space.add(-self.mean, z)
         length, d = norm(offset), z.shape[-1]

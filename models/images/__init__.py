@@ -1,1 +1,1 @@
-"""Image files to pixels, and mask files to what they mark."""
+"""Reads image files and mask files, and cuts frames into tiles."""

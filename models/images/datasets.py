@@ -1,4 +1,4 @@
-"""Finding images, labels and masks in folders as people keep them."""
+"""Finds images, labels and masks in the common folder layouts."""
 
 import os
 import re
@@ -16,14 +16,14 @@ from models.images.formats import SUFFIXES
 from models.images.painted import marked_pixels
 from models.images.photo import Photo
 
-_CLUTTER = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
-# Never skipped in silence: reading one fails with its name.
+_SKIPPED_PREFIXES = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
+# These files are listed, not skipped, so that reading one gives an error with its name.
 _UNSUPPORTED = {".gif", ".heic", ".heif", ".avif", ".jxl", ".jp2", ".dng", ".cr2", ".nef"}
 _MASK_ENDING = re.compile(r"[-_. ](mask|gt|label)([-_ ]?\d+)?$")
 
 
 def image_files(path: Path) -> list[Path]:
-    """The file itself, or every image below a folder but masks beside their images, in order."""
+    """The file itself, or all images below a folder, sorted. Leaves out the images' masks."""
     if path.is_file():
         return [path]
     if not path.is_dir():
@@ -34,15 +34,15 @@ def image_files(path: Path) -> list[Path]:
     return files
 
 
-def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    if (real := folder.resolve()) in above:  # A link back up the tree.
+def _walk(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    if (real := folder.resolve()) in ancestors:  # A symbolic link to a parent folder.
         return
     for entry in os.scandir(folder):
         path = Path(entry.path)
-        if entry.name.startswith(_CLUTTER):
+        if entry.name.startswith(_SKIPPED_PREFIXES):
             continue
         if entry.is_dir():
-            yield from _walk(path, above | {real})
+            yield from _walk(path, ancestors | {real})
         elif path.suffix.lower() in SUFFIXES | _UNSUPPORTED:
             yield path
 
@@ -51,18 +51,21 @@ def _key(file: Path) -> Path:
     return file.with_name(file.stem.lower())
 
 
-def _owners(mask: Path) -> list[Path]:
-    """Keys of the images that a mask may belong to: a_mask.png and a.jpg_mask.png to a.jpg."""
+def _image_keys(mask: Path) -> list[Path]:
+    """The keys of the images that a mask may belong to.
+
+    Both a_mask.png and a.jpg_mask.png belong to a.jpg.
+    """
     name = _MASK_ENDING.sub("", mask.stem.lower())
     return [mask.parent / name, mask.parent / Path(name).stem]
 
 
 def _images_and_masks(files: Iterable[Path]) -> tuple[list[Path], dict[Path, list[Path]]]:
-    """Sets apart the masks that lie beside their images, by the key of the image."""
+    """Separates images from the masks in the same folder. Masks are listed by image key."""
     files = sorted(files)
     keys, images, masks = set(map(_key, files)), [], defaultdict(list)
     for file in files:
-        owners = _owners(file) if _MASK_ENDING.search(file.stem.lower()) else []
+        owners = _image_keys(file) if _MASK_ENDING.search(file.stem.lower()) else []
         if owner := next((key for key in owners if key in keys), None):
             masks[owner].append(file)
         else:
@@ -78,12 +81,13 @@ def masks_beside(image: Path) -> list[Path]:
 
 
 def good_images(root: Path) -> list[Path]:
-    """The images to fit on. Refuses a folder that, by its names, also holds defects."""
+    """The images to fit on. Raises an error if the names of subfolders suggest defects."""
     files = image_files(root)
     inner = {root / folder for file in files for folder in file.relative_to(root).parents[:-1]}
     folders = sorted(inner if root.is_dir() else ())
     good = [folder for folder in folders if holds_good_parts(folder.name)]
-    # Beside ok/, a folder of another name is a kind of defect; beside train/, test/ holds some.
+    # A folder next to ok/ usually holds one kind of defect. A test/ next to train/ usually holds
+    # some defects too.
     labelled = {folder.parent for folder in good if "false" not in folder.name.lower()}
     split = {folder.parent for folder in folders if folder.name.lower() == "train"}
     for folder in folders:
@@ -102,7 +106,7 @@ def good_images(root: Path) -> list[Path]:
 
 @contextmanager
 def opened(file: Path) -> Iterator[bytes]:
-    """Yields the file's bytes, and puts its name in any error about them."""
+    """Yields the file's bytes. Adds the file's name to any GyroscanError in the block."""
     with naming(file):
         try:
             data = file.read_bytes()
@@ -112,7 +116,7 @@ def opened(file: Path) -> Iterator[bytes]:
 
 
 def defect_pixels(masks: Sequence[Path], shape: tuple[int, ...]) -> np.ndarray:
-    """All that the masks of one image mark."""
+    """The union of one image's masks: true on every pixel that any of them marks."""
     marked = np.zeros(shape, bool)
     for file in masks:
         with opened(file) as data:
@@ -135,7 +139,7 @@ def labelled_set(root: Path) -> list[Labelled]:
     test = root / "test"
     if not test.is_dir():
         raise BadFolder(f"{root} has no test folder: expected test/good and test/KIND")
-    # Each mask that has a folder of masks, with the place that it would have among the images.
+    # Maps each file in a mask folder, such as ground_truth/, to the same path under test/.
     places = {
         mask: test / mask.relative_to(folder)
         for folder in root.iterdir()
@@ -151,17 +155,17 @@ def labelled_set(root: Path) -> list[Labelled]:
     if not images:
         raise BadFolder(f"{test} holds no images")
 
-    keys, strays = set(map(_key, images)), []
+    keys, unmatched = set(map(_key, images)), []
     for mask, place in sorted(places.items()):
         own_folder = place.parent.with_name(place.parent.name.lower())
-        if owner := next((k for k in (own_folder, *_owners(place)) if k in keys), None):
+        if owner := next((k for k in (own_folder, *_image_keys(place)) if k in keys), None):
             masks[owner].append(mask)
         else:
-            strays.append(mask)
+            unmatched.append(mask)
     items = [Labelled(file, _defective(file, test), tuple(masks[_key(file)])) for file in images]
-    if strays and not any(item.masks for item in items):
+    if unmatched and not any(item.masks for item in items):
         raise BadFolder(
-            f"{strays[0]} belongs to no test image: the mask of test/KIND/STEM.png is "
+            f"{unmatched[0]} belongs to no test image: the mask of test/KIND/STEM.png is "
             "ground_truth/KIND/STEM_mask.png, or the files in ground_truth/KIND/STEM/"
         )
     return items

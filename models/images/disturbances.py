@@ -1,4 +1,4 @@
-"""What happens to a camera station, applied to a picture."""
+"""Simulates changes of light, focus and camera position on an image."""
 
 import cv2
 import numpy as np
@@ -9,16 +9,16 @@ def lit(pixels: np.ndarray, gain: float) -> np.ndarray:
 
 
 def blurred(pixels: np.ndarray, share: float) -> np.ndarray:
-    """By a Gaussian whose deviation is this share of the frame's side."""
+    """Gaussian blur. Its standard deviation is this share of the frame's side."""
     return cv2.GaussianBlur(pixels, (0, 0), share * (pixels.shape[0] * pixels.shape[1]) ** 0.5)
 
 
 def shifted(pixels: np.ndarray, right: float, down: float) -> np.ndarray:
-    """By these numbers of pixels."""
+    """Shifts the image by a number of pixels."""
     matrix = np.array([[1, 0, right], [0, 1, down]], float)
     return cv2.warpAffine(pixels, matrix, pixels.shape[1::-1], borderMode=cv2.BORDER_REFLECT)
 
 
 def moved(pixels: np.ndarray, right: float, down: float) -> np.ndarray:
-    """By these shares of the frame's width and height."""
+    """Shifts the image by a share of its width and height."""
     return shifted(pixels, round(right * pixels.shape[1]), round(down * pixels.shape[0]))

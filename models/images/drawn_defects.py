@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-SUBPIXEL = 4  # Bits of fraction in OpenCV's drawing coordinates.
+SUBPIXEL = 4  # The number of fractional bits in OpenCV's drawing coordinates.
 KINDS = ("scratch", "scratch", "stain", "misplaced", "displaced")
 
 
@@ -26,7 +26,7 @@ def _spot(mask: np.ndarray, centre: np.ndarray, rng: np.random.Generator) -> Non
 
 
 def with_defects(pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """A copy of an RGB image with two to four defects, sized for the network's pixels."""
+    """A copy of an RGB image with two to four defects. Sizes suit the network's input pixels."""
     size = np.array(pixels.shape[:2])
     good = pixels.astype(np.float32)
     result = good.copy()

@@ -1,4 +1,4 @@
-"""Pixels to the bytes of an image file."""
+"""Encodes pixels as the bytes of an image file."""
 
 import cv2
 import numpy as np
@@ -10,5 +10,5 @@ def png(pixels: np.ndarray) -> bytes:
 
 
 def bmp(pixels: np.ndarray) -> bytes:
-    """Takes RGB pixels. This is the fastest way to inspect pixels exactly like a file."""
+    """Takes RGB pixels. BMP is the fastest way to send pixels through the same code as a file."""
     return cv2.imencode(".bmp", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))[1].tobytes()

@@ -8,7 +8,7 @@ BAD = {
     *("abnormal", "anomaly", "anomalies", "anomalous", "def", "defect", "defects", "defective"),
     *("fail", "failed", "fault", "faulty", "reject", "rejects", "rejected"),
 }
-NEGATIONS = {"no", "non", "not", "without", "free", "false"}  # As in defect-free, false-rejects.
+NEGATIONS = {"no", "non", "not", "without", "free", "false"}  # As in defect-free or false-rejects.
 FILLERS = {"all", "data", "image", "images", "imgs", "parts", "photos", "samples", "test", "train"}
 MASKS = {"mask", "masks", "gt", "groundtruth", "labels", "annotations"}
 
@@ -24,7 +24,7 @@ def holds_defects(name: str) -> bool:
 
 
 def holds_good_parts(name: str) -> bool:
-    """True of ok, OK_front, normal and defect-free, but not of normal_light or first_pass."""
+    """True for ok, OK_front, normal and defect-free. False for normal_light and first_pass."""
     words = _words(name)
     if holds_defects(name):
         return False

@@ -1,6 +1,6 @@
-"""Tells a file's format from its first bytes, and reads the simple formats.
+"""Detects a file's format from its first bytes, and reads PNG, PNM, BMP and WebP.
 
-Each format has the one decoder that is fast and notices missing rows.
+The decoder for each format was chosen because it is fast and detects missing rows.
 """
 
 import io
@@ -45,7 +45,7 @@ def read_header(data: bytes) -> Header:
 def _png(data: bytes) -> Header:
     width, height, bits = struct.unpack_from(">IIB", data, 16)
     view, at, orientation, kind = memoryview(data), len(PNG), 1, b""
-    kept = [view[:at]]  # Without the metadata, on which libpng has limits of its own.
+    kept = [view[:at]]  # Metadata is dropped, because libpng has its own limits on it.
     for count in range(1000 + len(data) // 32):
         if at + 12 > len(data):
             break
@@ -75,7 +75,7 @@ def _png(data: bytes) -> Header:
 def _pnm(data: bytes, found: re.Match[bytes]) -> Header:
     width, height, white = [*(int(number) for number in found.groups() if number), 1][:3]
     kind, sample = data[1:2], 1 + (white > 255)
-    # Bytes in a row, which the text kinds 1 to 3 do not fix.
+    # Bytes per row. It is 0 for the text formats P1 to P3, whose rows have no fixed length.
     row = {b"4": -(-width // 8), b"5": width * sample, b"6": 3 * width * sample}.get(kind, 0)
     if _PNM.search(data, found.end() + height * row):
         raise several_images()
@@ -85,7 +85,7 @@ def _pnm(data: bytes, found: re.Match[bytes]) -> Header:
         pixels = cv2.imdecode(np.frombuffer(data if row else data + b"\n", np.uint8), flags)
         if pixels is None:
             raise ValueError("its data ends before the image does")
-        if kind in b"56" and white < 255:  # OpenCV scales only the other kinds.
+        if kind in b"56" and white < 255:  # OpenCV scales the other kinds, but not P5 and P6.
             pixels = cv2.convertScaleAbs(pixels, alpha=255 / white)
         return pixels if pixels.ndim == 2 else cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, pixels)
 

@@ -1,4 +1,4 @@
-"""What the reader of each format gives: the facts of a file's header, and a way to its pixels."""
+"""What every format's reader returns: the header's fields, and a function to read the pixels."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,21 +17,23 @@ Pixels = np.ndarray | Image.Image
 class Header:
     width: int
     height: int
-    read: Callable[[int], Pixels]  # May reduce the image by the given factor, if that is quicker.
+    # Its argument is a factor by which it may shrink the image, if that is faster.
+    read: Callable[[int], Pixels]
     deep: bool = False  # Pixels are uint16, not uint8.
-    white: int | None = None  # If a deep file states its own range.
+    white: int | None = None  # The value of white, if a deep file states it.
     orientation: int = 1  # As in EXIF.
     lossy: bool = False
-    content: bytes | memoryview = b""  # The pixels' own bytes, where `read` does not give them all.
+    # The encoded pixels, for the checksum. Set where `read` may not return all of the data.
+    content: bytes | memoryview = b""
 
 
 def several_images() -> UnsupportedImage:
-    """Every image but the first would go uninspected."""
+    """Such a file is refused, because only its first image would be inspected."""
     return UnsupportedImage("the file holds several images: send one at a time")
 
 
 def exif_orientation(block: bytes) -> int:
-    with suppress(Exception):  # Like a viewer, take a blank or damaged block as "upright".
+    with suppress(Exception):  # An empty or damaged block means "upright", as in image viewers.
         exif = Image.Exif()
         exif.load(block)
         return int(exif[ExifTags.Base.Orientation])
@@ -39,7 +41,7 @@ def exif_orientation(block: bytes) -> int:
 
 
 def cmyk_to_rgb(inks: np.ndarray) -> np.ndarray:
-    """Without a colour profile."""
+    """A simple conversion that uses no colour profile."""
     white = np.iinfo(inks.dtype).max
     light = (white - inks[..., :3]) * ((white - inks[..., 3:4]) / np.float32(white))
     return light.round().astype(inks.dtype)

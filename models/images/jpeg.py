@@ -1,4 +1,4 @@
-"""JPEG. Decoders make up whatever a file lacks, so this checks that nothing is missing."""
+"""Reads JPEG files and checks that they are complete, since decoders silently fill in gaps."""
 
 import re
 import struct
@@ -20,8 +20,10 @@ FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 END_OF_IMAGE, SCAN, EXIF = 0xD9, 0xDA, 0xE1
 METADATA = {*range(0xE1, 0xEE), 0xEF, 0xFE}
 MOST_SEGMENTS, MOST_SCANS, MOST_PREVIEWS = 5000, 200, 16
-PREVIEW_AREA = 0.75  # Of the main image. A further image of this size or more is a second frame.
-MOST_SPARE_BYTES = 64  # Some cameras leave a few after the data. More of them mean damage.
+# An extra image is a preview if it has less than this share of the main image's area. Otherwise it
+# is a second frame.
+PREVIEW_AREA = 0.75
+MOST_SPARE_BYTES = 64  # Some cameras add a few bytes after the data. More means damage.
 
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xd8-\xfe]")  # Restart markers belong to a scan's data.
 _DAMAGE = re.compile("premature|bad huffman|instead of RST|inconsistent", re.IGNORECASE)
@@ -32,7 +34,10 @@ _MORE_DATA = _FILLER + b"".join(bytes([0xFF, 0xD0 + restart]) + _FILLER for rest
 
 def header(data: bytes) -> Header:
     jpeg = Jpeg(data)
-    if any(area >= PREVIEW_AREA * jpeg.width * jpeg.height for area in _areas(data, jpeg.end)):
+    if any(
+        area >= PREVIEW_AREA * jpeg.width * jpeg.height
+        for area in _extra_image_areas(data, jpeg.end)
+    ):
         raise several_images()
     deep = jpeg.bits > 8
     white = 2**jpeg.bits - 1 if 8 < jpeg.bits < 16 else None
@@ -59,10 +64,10 @@ def _segments(data: bytes, start: int) -> Iterator[tuple[int, int, int]]:
     raise ValueError(f"it has over {MOST_SEGMENTS} segments")
 
 
-def _areas(data: bytes, start: int) -> Iterator[int]:
+def _extra_image_areas(data: bytes, start: int) -> Iterator[int]:
     """The pixel counts of the images that follow the first, as in an MPO file."""
     for found in islice(re.compile(SIGNATURE).finditer(data, start), MOST_PREVIEWS):
-        with suppress(ValueError, struct.error):  # Other bytes that only look like a start.
+        with suppress(ValueError, struct.error):  # The signature may occur by chance.
             for marker, at, _ in islice(_segments(data, found.start()), 50):
                 if marker in FRAMES:
                     bits, height, width, count = struct.unpack_from(">BHHB", data, at + 4)
@@ -72,7 +77,7 @@ def _areas(data: bytes, start: int) -> Iterator[int]:
 
 
 class Jpeg:
-    """The first image in the bytes, once its scans are seen to cover all of it."""
+    """The first image in the data. The constructor checks that its scans are complete."""
 
     def __init__(self, data: bytes) -> None:
         self.orientation, view = 1, memoryview(data)
@@ -85,7 +90,8 @@ class Jpeg:
                 scans.append(body)
             elif marker == EXIF and data.startswith(b"Exif\0\0", start + 4):
                 self.orientation = exif_orientation(bytes(body))
-            # The decoder reports only its first complaint, which must not be about metadata.
+            # Metadata is dropped. The decoder reports only its first warning, so a warning about
+            # metadata would hide one about the pixels.
             if marker not in METADATA and marker != END_OF_IMAGE:
                 self._kept.append(view[start : self.end])
         if len(frames) != 1 or len(scans) > MOST_SCANS:
@@ -99,12 +105,12 @@ class Jpeg:
             )
         if self._channels not in (1, 3, 4) or self.bits < 8:
             raise UnsupportedImage(f"the JPEG has {self._channels} channels of {self.bits} bits")
-        if set(product(frame[6::3], range(64))) - self._finished(scans):
+        if set(product(frame[6::3], range(64))) - self._complete_coefficients(scans):
             raise ValueError("some of its scans are missing")
         self.last_scan = scans[-1]
 
-    def _finished(self, scans: list[memoryview]) -> set[tuple[int, int]]:
-        """Each channel and coefficient whose last bit is in these scans."""
+    def _complete_coefficients(self, scans: list[memoryview]) -> set[tuple[int, int]]:
+        """The (channel, coefficient) pairs whose last bit is in these scans."""
         finished: set[tuple[int, int]] = set()
         for scan in scans:
             channels = scan[1 : 1 + 2 * scan[0] : 2]
@@ -126,25 +132,26 @@ class Jpeg:
         size = [-(-side // shrink) if reduces else 0 for side in (self.height, self.width)]
         space = {1: "GRAY", 3: "RGB", 4: "CMYK"}[self._channels]
         if self.bits > 8:
-            return _read_unusual(data, "")
+            return _read_leniently(data, "")
         try:
             return simplejpeg.decode_jpeg(data, space, False, False, *size)
         except ValueError as complaint:
             if _DAMAGE.search(str(complaint)):
                 raise
-            return _read_unusual(data, str(complaint))
+            return _read_leniently(data, str(complaint))
 
 
-def _read_unusual(data: bytes, complaint: str) -> np.ndarray:
-    """For valid files that the strict decoder refuses: deep, oddly sampled or padded ones.
+def _read_leniently(data: bytes, complaint: str) -> np.ndarray:
+    """Reads valid files that simplejpeg refuses: over 8 bits, rare subsampling, or padding.
 
-    This decoder never complains. But a whole image stays the same when more data follows it.
+    This decoder does not report missing data. So the image is decoded twice, the second time with
+    extra data at the end. Only a complete image gives the same pixels both times.
     """
     data = data.removesuffix(END)
     padding = len(data) - len(data.rstrip(b"\0"))
     if (spare := _SPARE_BYTES.search(complaint)) and int(spare[1]) > padding + MOST_SPARE_BYTES:
         raise ValueError(complaint)
-    if spare:  # Zeros are valid data, so they could stand in for what is missing.
+    if spare:  # Zeros are valid data, so padding could hide that data is missing.
         data = data[: len(data) - max(padding - 8, 0)]
     pixels: np.ndarray = imagecodecs.jpeg8_decode(data + END)
     if not np.array_equal(pixels, imagecodecs.jpeg8_decode(data + _MORE_DATA + END)):

@@ -1,4 +1,4 @@
-"""How the values of 16-bit files become 8 bits. A model fixes this, so a dark frame stays dark."""
+"""Converts 16-bit values to 8 bits. The scale is fixed per model, so a dark frame stays dark."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,10 +10,14 @@ from models.errors import UnsupportedImage
 
 BIT_DEPTHS = (10, 12, 14, 16)
 STUCK_VALUES = [0, *(2**bits - 1 for bits in BIT_DEPTHS)]
-MOST_STUCK = 0.02  # Of a frame. More pixels than this at such a value are part of the picture.
-NARROW = 0.25  # Images that use less of the camera's range than this get a window.
-MARGIN = 0.25  # Of their range, on each side of a window, so that a defect can stand out.
-USUAL = 0.75  # Images outside this share of the others, by far, may be defects.
+# Pixels at these values count as stuck only if they cover at most this share of the frame.
+MOST_STUCK = 0.02
+NARROW_RANGE = 0.25  # Images that use a smaller share of the camera's range get a window.
+# The window is wider than the images' range by this share on each side, so that a darker or
+# brighter defect is not clipped.
+MARGIN = 0.25
+# Images whose range is far beyond this quantile may be defects. They do not widen the window.
+USUAL_QUANTILE = 0.75
 
 
 def value_range(samples: np.ndarray) -> tuple[int, int]:
@@ -32,19 +36,24 @@ class Levels:
 
     @classmethod
     def learn(cls, ranges: Sequence[tuple[int, int]], stated: int | None, plain: bool) -> "Levels":
-        """From each 16-bit image's `value_range`, and the white that their files state, if any.
+        """Chooses the bit depth and the window for a set of 16-bit images.
 
-        `plain` rules out a window, as where 8-bit files must look like the 16-bit ones.
+        `ranges` holds each image's `value_range`. `stated` is the value of white that the files
+        state, if any. `plain` forbids a window, for example when 8-bit files must match the 16-bit
+        ones.
         """
         if not ranges:
             return cls()
         lows, highs = np.array(ranges).T
-        low = np.quantile(lows, 1 - USUAL, method="lower")
-        high = np.quantile(highs, USUAL, method="higher")
-        reach = high - low
-        low, high = int(lows[lows >= low - reach].min()), int(highs[highs <= high + reach].max())
+        low = np.quantile(lows, 1 - USUAL_QUANTILE, method="lower")
+        high = np.quantile(highs, USUAL_QUANTILE, method="higher")
+        usual_range = high - low
+        low, high = (
+            int(lows[lows >= low - usual_range].min()),
+            int(highs[highs <= high + usual_range].max()),
+        )
         bits = next(bits for bits in BIT_DEPTHS if max(highs.max(), stated or 0) < 2**bits)
-        if plain or high - low >= NARROW * (stated or 2**bits):
+        if plain or high - low >= NARROW_RANGE * (stated or 2**bits):
             return cls(bits)
         margin = max(round(MARGIN * (high - low)), (256 - (high - low)) // 2)
         return cls(bits, (max(low - margin, 0), high + margin))

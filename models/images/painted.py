@@ -1,4 +1,4 @@
-"""What a mask file marks, however a labelling tool or a paint program saved it."""
+"""Finds the marked pixels in a mask file from any labelling tool or paint program."""
 
 import cv2
 import numpy as np
@@ -6,16 +6,16 @@ import numpy as np
 from models.errors import UnsupportedImage
 from models.images.photo import Photo
 
-MOST_CLASSES = 32  # More shades than this come from soft edges.
-NOISE = 0.25  # Of the strongest mark: weaker shades are blur or JPEG noise.
+MOST_CLASSES = 32  # A mask with more shades than this is taken to have soft edges.
+NOISE = 0.25  # Shades below this share of the strongest mark are blur or JPEG noise.
 LEAST_LOSSY_CONTRAST = 32
 
 
 def marked_pixels(photo: Photo, may_surround: bool = False) -> np.ndarray:
     """True where the image differs from its background, which is dark or transparent.
 
-    Paint all round the edge usually means an inverted mask, and is refused. With `may_surround`,
-    white paint may do that, as an ignored background does.
+    A mask that is marked along its whole border is usually inverted, so it is refused.
+    `may_surround` allows this for white paint, as in a mask that ignores the background.
     """
     colours = _visible(photo.rgba())
     if (colours == colours[0, 0]).all():
@@ -42,9 +42,14 @@ def _visible(rgba: np.ndarray) -> np.ndarray:
         return colours
     painted = alpha > alpha.max() / 2
     shown = colours[painted]
-    # Black paint on a clear layer is a mark, unless it is the ground for other paint.
-    ground = shown.any() and (~shown.any(1)).mean() > 0.5
-    return colours * painted[..., None] if ground else cv2.merge([painted * np.uint8(255)] * 3)
+    # On a transparent layer, black paint is a mark. But if most of the paint is black and some is
+    # not, black is the background.
+    black_background = shown.any() and (~shown.any(1)).mean() > 0.5
+    return (
+        colours * painted[..., None]
+        if black_background
+        else cv2.merge([painted * np.uint8(255)] * 3)
+    )
 
 
 def _all_marked(colour: np.ndarray) -> bool:
@@ -57,26 +62,27 @@ def _channel_max(colours: np.ndarray) -> np.ndarray:
     return np.maximum.reduce(cv2.split(colours))
 
 
-def _spread(values: np.ndarray, side: int) -> np.ndarray:
+def _local_range(values: np.ndarray, side: int) -> np.ndarray:
     return cv2.morphologyEx(values, cv2.MORPH_GRADIENT, np.ones((side, side), np.uint8))
 
 
 def _background(colours: np.ndarray) -> np.ndarray:
-    """The darkest colour that fills an area."""
+    """The darkest colour that fills an area of at least 3 x 3 pixels."""
     brightness = colours.sum(2, dtype=np.float32)
-    brightness[_channel_max(_spread(colours, 3)) > 0] += 2**18
+    brightness[_channel_max(_local_range(colours, 3)) > 0] += 2**18
     return colours.reshape(-1, 3)[brightness.argmin()]
 
 
 def _cut_at_half(strength: np.ndarray, soft: bool) -> np.ndarray:
-    """Each mark ends at half the strength of its weakest flat colour, or else of its peak.
+    """Thresholds each mark at half the strength of its weakest uniform colour.
 
-    So a soft edge is cut in its middle, and a weak class stays whole beside a strong one.
+    A mark with no uniform colour uses its peak instead. So a soft edge is cut in the middle, and a
+    weak class next to a strong one is not lost.
     """
     candidates = strength > (NOISE * strength.max() if soft else 0)
     count, found = cv2.connectedComponents(candidates.view(np.uint8))
     labels = np.asarray(found, np.int32)
-    flat = candidates & (_spread(strength, 5 if soft else 3) <= strength // 10)
+    flat = candidates & (_local_range(strength, 5 if soft else 3) <= strength // 10)
     levels = np.zeros(count, strength.dtype)
     np.maximum.at(levels, labels[candidates], strength[candidates])
     np.minimum.at(levels, labels[flat], strength[flat])

@@ -1,4 +1,4 @@
-"""A file's bytes to upright 8-bit pixels: one reader for fitting, scoring and serving."""
+"""Decodes a file's bytes to upright 8-bit pixels. Fitting, scoring and serving all use it."""
 
 import logging
 import warnings
@@ -18,7 +18,7 @@ from models.images.levels import Levels
 
 MAX_PIXELS = 100_000_000
 MAX_SIDE = 65_535
-_TURNS = {
+_EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -29,7 +29,7 @@ _TURNS = {
 }
 
 Image.MAX_IMAGE_PIXELS = None  # Photo has its own limit, with a better message.
-# The decoders' remarks are about metadata, or about files that we refuse with our own message.
+# The decoders warn only about metadata, or about files that we refuse with our own message.
 warnings.filterwarnings("ignore", module=r"PIL\.|tifffile")
 for _library in ("tifffile", "imagecodecs"):
     logging.getLogger(_library).disabled = True
@@ -42,14 +42,14 @@ def _reading() -> Iterator[None]:
         yield
     except (GyroscanError, MemoryError):
         raise
-    except Exception as error:  # A damaged file can make a decoder raise almost any kind.
+    except Exception as error:  # A damaged file can make a decoder raise almost any exception.
         raise UnreadableImage(f"the image is damaged or incomplete: {error}") from None
 
 
 class Photo:
-    """An image whose header has been checked, and whose pixels `decode` reads."""
+    """An image file. The constructor checks the header, and `decode` reads the pixels."""
 
-    checksum: int  # Of the pixels, without metadata. Known once they have been read.
+    checksum: int  # Covers the pixels but not the metadata. Set when the pixels are read.
 
     def __init__(self, data: bytes, max_pixels: int = MAX_PIXELS) -> None:
         if not data:
@@ -57,12 +57,12 @@ class Photo:
         with _reading():
             self.header = header = read_header(data)
             _check_size(header.width, header.height, max_pixels)
-        self._turn = _TURNS.get(header.orientation)
+        self._turn = _EXIF_TRANSPOSES.get(header.orientation)
         size = header.width, header.height
         self.width, self.height = size[::-1] if 5 <= header.orientation <= 8 else size
 
     def decode(self, levels: Levels = Levels(), shrink: int = 1) -> Image.Image:
-        """Grey or RGB pixels, each the mean of `shrink` (1, 2, 4 or 8) squared of the file's."""
+        """Grey or RGB pixels. `shrink` (1, 2, 4 or 8) reduces each side by averaging."""
         if self.header.deep:
             pixels: Pixels = levels.to_8_bits(self.samples(), self.header.white)
         else:
@@ -80,7 +80,7 @@ class Photo:
         return np.ascontiguousarray(samples[..., :3] if samples.shape[2] > 2 else samples[..., 0])
 
     def rgba(self) -> np.ndarray:
-        """Upright, with alpha, and in the file's own number of bits."""
+        """Upright RGBA pixels, at the file's own bit depth."""
         samples = np.atleast_3d(np.asarray(self._read(1)))
         planes = [np.asarray(self._upright(plane)) for plane in cv2.split(samples)]
         alpha = planes.pop() if len(planes) % 2 == 0 else np.ones_like(planes[0])

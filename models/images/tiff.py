@@ -1,4 +1,4 @@
-"""TIFF: finds the one full-size page, checks that all its strips are there, and reads it."""
+"""Reads the one full-size page of a TIFF file, and checks that no strip is missing."""
 
 import io
 import math
@@ -25,7 +25,7 @@ CHANNELS = {
 }
 FAX = {COMPRESSION.CCITTRLE, COMPRESSION.CCITTFAX3, COMPRESSION.CCITTFAX4}
 FAX_END, FAX_MARK = 2 * "000000000001", "0010011010111"
-# With each of these, a strip that ends early can be noticed.
+# Only these are accepted, because a truncated strip can be detected in them.
 COMPRESSIONS = FAX | {
     COMPRESSION[name]
     for name in ("NONE", "LZW", "ADOBE_DEFLATE", "DEFLATE", "PACKBITS", "ZSTD", "LZMA", "JPEG")
@@ -52,7 +52,8 @@ def _main_page(file: TiffFile, data: bytes) -> TiffPage:
     pages = [page.aspage() for page in islice(file.pages, MOST_PAGES)]
     pages += [sub.aspage() for page in pages for sub in islice(page.pages or (), MOST_PAGES)]
     full = [page for page in pages if not page.is_reduced and not page.is_mask]
-    stacked = (file.imagej_metadata or {}).get("images", 1) > 1  # Planes with no page of their own.
+    # ImageJ can store more images than the file has pages.
+    stacked = (file.imagej_metadata or {}).get("images", 1) > 1
     if len(full) > 1 or len(pages) >= MOST_PAGES or stacked or pages[0].imagedepth > 1:
         raise several_images()
     link = file.pages.next_page_offset or 0
@@ -79,7 +80,7 @@ def _check_pixel_type(page: TiffPage) -> None:
                 "save it as grey or RGB, uncompressed or with LZW"
             )
     channels = CHANNELS[PHOTOMETRIC(page.photometric)]
-    # Beside grey, a channel that is not marked as alpha is a second image.
+    # In a grey image, an extra channel that is not marked as alpha is a second image.
     spare = channels > 1 or any(page.extrasamples)
     if not channels <= page.samplesperpixel <= channels + spare:
         raise UnsupportedImage(
@@ -101,7 +102,7 @@ def _check_strips(page: TiffPage, file_size: int) -> None:
 
 
 def _check_lenient_strips(page: TiffPage, data: bytes) -> None:
-    """The JPEG and fax decoders make up what a strip lacks."""
+    """Checks each strip, because the JPEG and fax decoders silently fill in missing data."""
     places = zip(page.dataoffsets, page.databytecounts, strict=True)
     for index, (start, size) in enumerate(places):
         strip = data[start : start + size]
@@ -118,7 +119,7 @@ def _check_lenient_strips(page: TiffPage, data: bytes) -> None:
 
 
 def _continued_fax(strip: bytes) -> bytes:
-    """With one more black mark in place of its end code. That changes no whole strip."""
+    """Replaces the end code with one more black run. A complete strip still decodes the same."""
     tail = f"{int.from_bytes(strip[-8:]):0{8 * len(strip[-8:])}b}"
     if tail.rstrip("0").endswith(FAX_END):
         tail = tail.rstrip("0").removesuffix(FAX_END)
@@ -142,7 +143,8 @@ def _read(page: TiffPage, data: bytes) -> np.ndarray:
     elif page.photometric == PHOTOMETRIC.SEPARATED:
         return cmyk_to_rgb(pixels)
     elif page.photometric == PHOTOMETRIC.YCBCR and (
-        page.compression != COMPRESSION.JPEG or len(planes) > 1  # Or else its decoder did this.
+        # Otherwise the JPEG decoder has already converted to RGB.
+        page.compression != COMPRESSION.JPEG or len(planes) > 1
     ):
         return cv2.cvtColor(pixels[..., [0, 2, 1]], cv2.COLOR_YCrCb2RGB)
     if EXTRASAMPLE.ASSOCALPHA in page.extrasamples:  # The colours were multiplied by alpha.

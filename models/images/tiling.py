@@ -1,4 +1,4 @@
-"""Lays a grid of patches over a frame and cuts it into overlapping tiles. Knows no model."""
+"""Lays a grid of patches over a frame and cuts it into overlapping tiles, for any model."""
 
 import math
 from dataclasses import dataclass
@@ -12,13 +12,18 @@ from PIL import Image
 from models.errors import ImageTooLarge
 
 MAX_PATCHES = 500_000
-GLANCE = 8
-DEFECT = 7  # In the network's pixels, the smallest that is found: half a patch of the backbone.
+WRONG_SHAPE_SIDE = 8  # Patches per side for a frame whose aspect ratio the model refuses.
+# The smallest defect that is found, in the network's pixels: half a backbone patch.
+SMALLEST_DEFECT = 7
 
 
 @dataclass(frozen=True)
 class Span:
-    """A tile's patches along one axis. It speaks for those that are more central in it."""
+    """The patches that a tile covers along one axis.
+
+    Where tiles overlap, the nearest one gives the score. `own_start` and `own_stop` bound the
+    patches that this tile scores. `frame` is the number of patches in the frame along this axis.
+    """
 
     start: int
     stop: int
@@ -27,7 +32,7 @@ class Span:
     frame: int
 
     def in_frame(self, points: int = 1) -> slice:
-        """Its own patches in a map of the frame with that many points to a patch."""
+        """The tile's own patches, as a slice of a frame's map with `points` values per patch."""
         return slice(points * self.own_start, points * self.own_stop)
 
     def in_tile(self, points: int = 1) -> slice:
@@ -36,7 +41,10 @@ class Span:
 
 @lru_cache(maxsize=1024)
 def shares(span: Span, bands: int) -> np.ndarray:
-    """[bands, patches]: what each patch of the tile adds to the mean of each band of the frame."""
+    """The weight of each patch in the mean of each band, as [bands, patches].
+
+    The frame is divided into equal bands along this axis. Only the tile's own patches count.
+    """
     patches, edges = (
         np.arange(span.start, span.stop),
         np.linspace(0, span.frame, bands + 1)[:, None],
@@ -76,7 +84,7 @@ class Plan:
 
     @property
     def smallest_defect(self) -> float:
-        return DEFECT * self.width / self.columns / self.patch_size
+        return SMALLEST_DEFECT * self.width / self.columns / self.patch_size
 
     def blank_tile(self) -> Tile:
         rows, columns = self.places[0]
@@ -92,7 +100,7 @@ class Plan:
             (columns.stop - columns.start) * self.patch_size,
             (rows.stop - rows.start) * self.patch_size,
         )
-        # Averaging, so that no hairline falls between samples.
+        # Shrink by averaging, so that a thin line is not lost between samples.
         how = cv2.INTER_AREA if min(x, y) > self.patch_size else cv2.INTER_CUBIC
         tile = cv2.resize(np.asarray(image.crop(box)), size, interpolation=how)
         if tile.ndim == 2:
@@ -102,24 +110,30 @@ class Plan:
 
 @dataclass(frozen=True)
 class Tiling:
-    patches: int  # A frame's budget, whatever its size and shape.
+    patches: int  # The target number of patches in a frame, whatever its size and shape.
     patch_size: int = 14  # Side of a patch in the network's pixels.
-    min_side: int = 6  # Cells across a thin part, even past the budget.
-    tile_side: int = 22  # A tile has at most this many patches, squared.
+    min_side: int = 6  # The fewest patches across a thin part, even if that exceeds `patches`.
+    tile_side: int = 22  # A tile has at most tile_side² patches.
     overlap: int = 4
     max_zoom: float = 2.0  # Enlarging a small frame further shows nothing new.
     fixed: bool = False  # Every tile is a full square, for a network that takes one size.
-    smallest_defect: float | None = None  # In the frame's pixels; raises the budget to suit.
-    aspects: tuple[float, float] | None = None  # Frames of other shapes get one glance, squashed.
+    # In the frame's pixels. Adds patches if they are needed to find such a defect.
+    smallest_defect: float | None = None
+    # A frame with an aspect ratio outside this range is resized to one small square tile.
+    aspects: tuple[float, float] | None = None
 
     def plan(self, width: int, height: int) -> Plan:
         if self.aspects and not self.aspects[0] <= width / height <= self.aspects[1]:
-            (span,) = self._spans(GLANCE, GLANCE)
-            return Plan(width, height, self.patch_size, GLANCE, GLANCE, [(span, span)])
+            (span,) = self._spans(WRONG_SHAPE_SIDE, WRONG_SHAPE_SIDE)
+            return Plan(
+                width, height, self.patch_size, WRONG_SHAPE_SIDE, WRONG_SHAPE_SIDE, [(span, span)]
+            )
+        # The side of one patch, in the frame's pixels.
         pitch = max(math.sqrt(width * height / self.patches), self.patch_size / self.max_zoom)
         if self.smallest_defect:
             pitch = min(
-                pitch, self.patch_size * max(self.smallest_defect / DEFECT, 1 / self.max_zoom)
+                pitch,
+                self.patch_size * max(self.smallest_defect / SMALLEST_DEFECT, 1 / self.max_zoom),
             )
         # Rounding the short side first and the long side to match keeps patches square.
         short, long = sorted((width, height))

@@ -1,4 +1,4 @@
-"""Encoders and decoders for 128 px tiles. The SP-VAE and SVDD around them are shared."""
+"""Convolutional encoders and decoders for 128 px tiles, for use in the SP-VAE and the SVDD."""
 
 from itertools import pairwise
 
@@ -22,7 +22,7 @@ def _widths(channels: int) -> list[int]:
 
 
 def conv_encoder(channels: int, hidden: int) -> nn.Module:
-    """Four of: convolution, batch norm, leaky ReLU."""
+    """Four blocks of convolution, batch norm and leaky ReLU, then a linear layer."""
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise([3, *_widths(channels)]):
         layers += nn.Conv2d(inputs, outputs, 4, 2, 1), nn.BatchNorm2d(outputs), nn.LeakyReLU(0.2)
@@ -52,7 +52,7 @@ def conv_decoder(channels: int, hidden: int) -> nn.Module:
 
 
 def _conv(inputs: int, outputs: int, side: int, stride: int = 1) -> nn.Module:
-    """With no bias here or in the norm, so that the SVDD cannot collapse."""
+    """Convolution and batch norm, both without a bias, so that the SVDD cannot collapse."""
     convolution = nn.Conv2d(inputs, outputs, side, stride, side // 2, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs, affine=False))
 
@@ -67,13 +67,14 @@ class _Residual(nn.Module):
         self.skip = _conv(inputs, outputs, 1) if inputs != outputs else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
-        # Sliced, since oneDNN's backward pass of a strided 1 x 1 convolution can crash.
+        # Slicing replaces the stride: oneDNN's backward pass of a strided 1 x 1 convolution can
+        # crash.
         return F.relu(self.path(x) + self.skip(x[..., :: self.stride, :: self.stride]))
 
 
 class _MeanTangent(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        """Scaled so that exp₀ of it lies well inside the ball."""
+        """Global average pooling, scaled so that exp₀ of the result lies well inside the ball."""
         return x.mean((2, 3)) / x.shape[1] ** 0.5
 
 
@@ -86,7 +87,7 @@ def resnet_encoder(channels: int) -> nn.Module:
 
 
 def resnet_decoder(channels: int, latent: int) -> nn.Module:
-    """Its mirror image."""
+    """The mirror image of `resnet_encoder`."""
     layers: list[nn.Module] = [_ToGrid(latent, 8 * channels, 4)]
     for inputs, outputs in pairwise([*reversed(_widths(channels)), channels]):
         layers += _Residual(inputs, inputs), _Residual(inputs, outputs)

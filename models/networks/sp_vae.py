@@ -18,12 +18,12 @@ class SPVAEConfig:
 
 
 class SPVAE(nn.Module):
-    """`encoder` maps an input to `hidden` numbers, and `decoder` maps as many back."""
+    """`encoder` maps an input to `hidden` features. `decoder` maps `hidden` features back."""
 
     def __init__(self, config: SPVAEConfig, encoder: nn.Module, decoder: nn.Module) -> None:
         super().__init__()
         self.space = Space(config.curvature)
-        # A unit prior would put most samples past float32's reach in the ball.
+        # With a unit prior, most samples would be too near the ball's boundary for float32.
         self.prior_scale = config.latent**-0.5
         self.encoder = encoder
         self.head = nn.Linear(config.hidden, 2 * config.latent)
@@ -52,13 +52,13 @@ class SPVAE(nn.Module):
         return self.bound(x - self.decode(z), z, posterior, beta)
 
     def bound(self, error: Tensor, z: Tensor, posterior: WrappedNormal, beta: float) -> Tensor:
-        """The ELBO at z. The likelihood is a unit Gaussian, less its constant."""
+        """The ELBO at z. The likelihood is a unit Gaussian, without its constant term."""
         origin = z.new_zeros(z.shape[-1])
         prior = WrappedNormal(self.space, origin, origin + self.prior_scale)
         divergence = posterior.log_prob(z) - prior.log_prob(z)
         return -error.square().flatten(1).sum(1) / 2 - beta * divergence
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """What the posterior mean fails to reconstruct, and that mean."""
+        """The error of the reconstruction from the posterior mean, and that mean."""
         mean = self._encode(x)[0]
         return x - self.decode(mean), mean

@@ -12,13 +12,13 @@ from models.geometry.space import Space
 
 @dataclass(frozen=True)
 class SVDDConfig:
-    widths: tuple[int, ...]  # The encoder's output, then each hyperbolic linear layer's.
+    widths: tuple[int, ...]  # Output sizes: the encoder, then each hyperbolic linear layer.
     centres: int
     curvature: float = -1.0
 
 
 class SVDD(nn.Module):
-    """Around any encoder without biases. With one centre, this is the paper's model.
+    """Wraps any encoder that has no biases. With one centre, this is the paper's model.
 
     Its centres are frozen and it has no biases, so it cannot collapse to a constant.
     """
@@ -36,7 +36,7 @@ class SVDD(nn.Module):
         return self.layers(self.space.exp0(self.encoder(x)))
 
     def loss(self, x: Tensor) -> Tensor:
-        """Mean d(φ(x), c)²: equation 4, whose weight decay is the optimiser's."""
+        """Mean d(φ(x), c)², the paper's equation 4. The optimiser adds the weight decay."""
         return self.forward(x)[0].square().mean()
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,9 +46,9 @@ class SVDD(nn.Module):
 
 
 class GridSVDD(nn.Module):
-    """An SVDD with centres of its own for each position of a coarse grid over the frame.
+    """An SVDD with separate centres for each position of a coarse grid over the frame.
 
-    Patch scores miss a part with a piece missing, since every patch that is left looks good.
+    Patch scores cannot detect a missing piece, because every remaining patch looks good.
     """
 
     origin: Tensor

@@ -1,7 +1,7 @@
-"""Matrix products at the CPU's full rate.
+"""Fast matrix products on the CPU, through oneDNN.
 
-torch's default float32 product reaches under half of oneDNN's rate on AMD, and its bfloat16
-product rearranges the weights on every call.
+On AMD CPUs, torch's default float32 product runs at under half of oneDNN's speed. Its bfloat16
+product reorders the weights on every call.
 """
 
 import torch
@@ -47,7 +47,7 @@ class _Packed(nn.Module):
 
 
 def pack(network: nn.Module) -> None:
-    """Swaps every linear layer for a faster one that cannot be trained or saved."""
+    """Replaces every linear layer with a faster one that cannot be trained or saved."""
     if not _has_onednn():
         return
     for parent in list(network.modules()):

@@ -1,4 +1,4 @@
-"""The main directions of a set of features, and a few points that cover it."""
+"""PCA, whitening, coreset selection and nearest-centre search for sets of features."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,10 @@ CHUNK = 4096
 
 
 def spectrum(x: Tensor, floor: float) -> tuple[Tensor, Tensor]:
-    """Variances about zero, rising and raised by `floor` of their mean, and their axes as rows."""
+    """PCA without centring: the variances in ascending order, and their axes as rows.
+
+    `floor` times the mean variance is added to each variance.
+    """
     moments = torch.zeros(x.shape[1], x.shape[1])
     for part in x.split(CHUNK):
         columns = part.float().T.contiguous()
@@ -19,7 +22,7 @@ def spectrum(x: Tensor, floor: float) -> tuple[Tensor, Tensor]:
 
 
 def farthest_points(x: Tensor, count: int) -> list[int]:
-    """Greedy cover of x, searched in a random projection that fits the CPU's cache."""
+    """The indices of a greedy coreset of x. A random projection makes x fit the CPU's cache."""
     points = product(torch.randn(64, x.shape[1]), x)
     norms = points.square().sum(0)
     distances, chosen = torch.full_like(norms, torch.inf), [0]

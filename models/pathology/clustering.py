@@ -1,4 +1,4 @@
-"""Plain k-means, and the two steps that make it follow regions."""
+"""k-means, and the steps that make its clusters follow regions of tissue."""
 
 import cv2
 import numpy as np
@@ -27,7 +27,7 @@ def kmeans(x: Tensor, clusters: int) -> tuple[Tensor, Tensor]:
 
 
 def blur(grid: Tensor, tissue: Tensor, sigma: float) -> Tensor:
-    """Of [rows, columns, channels]. Glass does not bleed into the tissue."""
+    """Blurs [rows, columns, channels]. Glass has almost no weight, so it does not affect tissue."""
     weights = tissue[..., None] + 1e-4
     return _gaussian(grid * weights, sigma) / _gaussian(weights, sigma)
 
@@ -45,26 +45,29 @@ def _eigh(moments: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def principal_axes(x: Tensor, count: int) -> Tensor:
-    """[features, count], scaled so that the projected rows have unit variance in all."""
+    """PCA axes as [features, count], scaled so that the projected rows have total variance 1."""
     variances, axes = _eigh(x.T.cov(correction=0))
     return axes[:, -count:] / variances[-count:].sum().clamp_min(1e-12).sqrt()
 
 
-def _regular(moments: Tensor, floor: float) -> Tensor:
+def _regularised(moments: Tensor, floor: float) -> Tensor:
     return moments + (floor * moments.diag().mean() + 1e-9) * torch.eye(len(moments))
 
 
 def slow_directions(grid: Tensor, tissue: Tensor, lag: int, count: int) -> Tensor:
-    """[features, count]: those that vary most over the image for how little they vary over `lag`
-    patches. A region's kind is such a direction; the gaps and nuclei within it are not."""
+    """Slow feature analysis. Returns [features, count].
+
+    These directions vary much across the image, but little between patches that are `lag` apart.
+    The tissue type varies like this. The gaps and nuclei within a region do not.
+    """
     x = grid[tissue]
     down = (grid[lag:] - grid[:-lag])[tissue[lag:] & tissue[:-lag]]
     across = (grid[:, lag:] - grid[:, :-lag])[tissue[:, lag:] & tissue[:, :-lag]]
     steps = torch.cat([down, across])
-    sizes, axes = _eigh(_regular(steps.T @ steps / max(2 * len(steps), 1), 0.02))
-    white = axes * sizes**-0.5
-    ratios, directions = _eigh((x @ white).T.cov(correction=0))
-    return (white @ directions * ratios.clamp_min(0) ** 0.25)[:, -count:]
+    sizes, axes = _eigh(_regularised(steps.T @ steps / max(2 * len(steps), 1), 0.02))
+    whitening = axes * sizes**-0.5
+    ratios, directions = _eigh((x @ whitening).T.cov(correction=0))
+    return (whitening @ directions * ratios.clamp_min(0) ** 0.25)[:, -count:]
 
 
 def _means(x: Tensor, labels: Tensor, clusters: int) -> Tensor:
@@ -79,8 +82,8 @@ def explained(x: Tensor, labels: Tensor, clusters: int) -> float:
 
 
 def discriminant(x: Tensor, labels: Tensor, clusters: int) -> tuple[Tensor, Tensor]:
-    """Weights [features, clusters] and biases of the best linear classifier for the labels."""
+    """Linear discriminant analysis: the weights [features, clusters] and the biases."""
     means = _means(x, labels, clusters)
     residuals = x - means[labels]
-    weights = torch.linalg.solve(_regular(residuals.T @ residuals / len(x), 0.05), means.T)
+    weights = torch.linalg.solve(_regularised(residuals.T @ residuals / len(x), 0.05), means.T)
     return weights, -(means * weights.T).sum(1) / 2

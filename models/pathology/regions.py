@@ -1,4 +1,4 @@
-"""The default method: the paper's filters see texture, and the backbone sees structures."""
+"""The default segmenter. The paper's filters describe texture, and the backbone structure."""
 
 import math
 from collections.abc import Sequence
@@ -12,16 +12,16 @@ from torch.nn import functional as F
 
 from models.backbones.base import Backbone
 from models.backbones.dinov2 import PATCH
-from models.images.tiling import DEFECT, Tiling
+from models.images.tiling import SMALLEST_DEFECT, Tiling
 from models.pathology import clustering
 from models.pathology.clustering import blur
 from models.pathology.spherical_kmeans import FILTERS, SIDE, Filters, mirrored
 
 LAYER = 8
-PATCHES = 3000
+PATCHES = 3000  # The training image is scaled to about this many backbone patches.
 TEXTURE_AXES, STRUCTURE_AXES = 24, 32
 ROUNDS = 4
-AGREEMENT = 0.5
+AGREEMENT = 0.5  # Texture clusters must explain this share of what structure clusters explain.
 
 
 class Regions(nn.Module):
@@ -35,13 +35,13 @@ class Regions(nn.Module):
         self.filters, self.backbone = Filters(), backbone
         self.register_buffer("weights", torch.zeros(FILTERS + backbone.config.features, clusters))
         self.register_buffer("biases", torch.zeros(clusters))
-        # Every image is seen at the scale of the first, so that labels keep their meaning.
+        # All images use the zoom of the training image, so that labels keep their meaning.
         self.register_buffer("zoom", torch.ones(()))
         self.register_buffer("smoothing", torch.ones(()))
 
     def _features(self, pixels: np.ndarray) -> Tensor:
         """[rows, columns, filters + backbone features]."""
-        tiling = Tiling(patches=1, tile_side=28, smallest_defect=DEFECT / self.zoom.item())
+        tiling = Tiling(patches=1, tile_side=28, smallest_defect=SMALLEST_DEFECT / self.zoom.item())
         plan = tiling.plan(*pixels.shape[1::-1])
         image = Image.fromarray(pixels).reduce(plan.shrink)
         grid = torch.empty(plan.rows, plan.columns, len(self.weights))
@@ -61,7 +61,7 @@ class Regions(nn.Module):
             np.asarray(Image.fromarray(pixels).resize((size[0], size[1]))), _cover(tissue, size) > 0
         )
         grid = self._features(pixels)
-        self._cluster(grid, _patches(tissue, grid))
+        self._cluster(grid, _tissue_patches(tissue, grid))
 
     def _cluster(self, grid: Tensor, tissue: Tensor) -> None:
         clusters, x = len(self.biases), grid[tissue]
@@ -82,11 +82,16 @@ class Regions(nn.Module):
             clustering.kmeans(view, clusters)[0] for view in (slow, structure)
         )
 
-        # Broad regions of texture win if they also explain much of what the backbone sees.
-        ours, theirs = (
+        # Prefer the texture clusters if they also explain enough of the backbone features'
+        # variance.
+        texture_explains, structure_explains = (
             clustering.explained(structure, split, clusters) for split in (by_texture, by_structure)
         )
-        labels, smoothing = (by_texture, 1.5) if ours > AGREEMENT * theirs else (by_structure, 0.7)
+        labels, smoothing = (
+            (by_texture, 1.5)
+            if texture_explains > AGREEMENT * structure_explains
+            else (by_structure, 0.7)
+        )
         for _ in range(ROUNDS):
             weights, biases = clustering.discriminant(grid[tissue], labels, clusters)
             labels = blur((grid @ weights + biases).softmax(-1), tissue, smoothing)[tissue].argmax(
@@ -97,14 +102,16 @@ class Regions(nn.Module):
         self.smoothing.fill_(smoothing)
 
     def labels(self, pixels: np.ndarray, tissue: np.ndarray) -> np.ndarray:
-        chances = (self._features(pixels) @ self.weights + self.biases).softmax(-1)
+        probabilities = (self._features(pixels) @ self.weights + self.biases).softmax(-1)
         labels, best = np.zeros(pixels.shape[:2], np.uint8), np.float32(-1)
-        for cluster, chance in enumerate(
-            blur(chances, _patches(tissue, chances), self.smoothing.item()).permute(2, 0, 1).numpy()
+        for cluster, probability in enumerate(
+            blur(probabilities, _tissue_patches(tissue, probabilities), self.smoothing.item())
+            .permute(2, 0, 1)
+            .numpy()
         ):
-            chance = cv2.resize(chance, pixels.shape[1::-1])
-            labels[chance > best] = cluster
-            best = np.maximum(best, chance)
+            probability = cv2.resize(probability, pixels.shape[1::-1])
+            labels[probability > best] = cluster
+            best = np.maximum(best, probability)
         return labels
 
 
@@ -112,6 +119,6 @@ def _cover(mask: np.ndarray, size: Sequence[int]) -> np.ndarray:
     return cv2.resize(mask.view(np.uint8) * 255, tuple(size), interpolation=cv2.INTER_AREA)
 
 
-def _patches(tissue: np.ndarray, grid: Tensor) -> Tensor:
-    """Those that are all tissue: the ones at its edge would make a cluster of their own."""
+def _tissue_patches(tissue: np.ndarray, grid: Tensor) -> Tensor:
+    """True for patches that are all tissue. Patches at its edge would form their own cluster."""
     return torch.from_numpy(_cover(tissue, grid.shape[1::-1]) > 250)

@@ -1,4 +1,4 @@
-"""A segmenter: learnt from one image, stored, and applied to others with the same labels."""
+"""Learns tissue labels from one image, stores them, and applies them to other images."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,7 +41,10 @@ _SPEC = TypeAdapter(SegmenterSpec)
 
 
 def _read(photo: Photo, spec: SegmenterSpec) -> tuple[np.ndarray, np.ndarray]:
-    """RGB pixels, and where there is tissue. Glass is at least a window wide: a lumen is tissue."""
+    """RGB pixels and a tissue mask.
+
+    A bright area is glass only if it is at least one window wide. So a lumen counts as tissue.
+    """
     if photo.width * photo.height > MAX_PIXELS:
         raise ImageTooLarge(f"segmenting takes at most {MAX_PIXELS:,} pixels: reduce the image")
     if min(photo.width, photo.height) < MIN_SIDE:
@@ -55,7 +58,7 @@ def _read(photo: Photo, spec: SegmenterSpec) -> tuple[np.ndarray, np.ndarray]:
     ) == 0
 
 
-def _ready(method: Windows | Regions) -> None:
+def _prepare(method: Windows | Regions) -> None:
     if isinstance(method, Regions):
         prepare_backbone(method.backbone, "cpu")
 
@@ -78,7 +81,7 @@ class Segmenter:
         backbone = None if paper else DinoV2.pretrained((LAYER,), backbone_weights)
         method = Regions(clusters, backbone) if backbone else Windows(clusters)
         weights = method.state_dict()  # Learning fills these in place.
-        _ready(method)
+        _prepare(method)
         ranges = [value_range(photo.samples())] if photo.header.deep else []
         spec = SegmenterSpec(
             "paper" if paper else "default",
@@ -112,5 +115,5 @@ class Segmenter:
                 else Windows(spec.clusters)
             )
         method.load_state_dict(weights := read_weights(folder), assign=True)
-        _ready(method)
+        _prepare(method)
         return cls(spec, method, weights)

@@ -14,9 +14,9 @@ from models.errors import GyroscanError, UnreadableImage, needs_extra
 from models.inspector import Inspector
 from models.scoring.pictures import colours
 
-GLASS = 210  # No channel of a pixel of glass is darker.
+GLASS = 210  # A pixel is glass if none of its channels is darker than this.
 LEAST_TISSUE = 0.05
-GLANCE = 32  # Side in pixels at which a tile is checked for tissue.
+THUMBNAIL_SIDE = 32  # A tile is checked for tissue on a thumbnail of this size, in pixels.
 MAP_SIDE = 4096
 CLASSES = {1: ("Anomaly", [255, 40, 40]), 2: ("Uninspectable", [128, 128, 128])}
 
@@ -49,7 +49,7 @@ class Slide:
             raise GyroscanError(f"a tile would span {self.span} px of {file}, which is too many")
 
     def places(self) -> list[Place]:
-        """Covers the slide. The last row and column move inwards, so that every tile is whole."""
+        """Tile corners that cover the slide. The last row and column move inwards to fit."""
         xs, ys = (
             [min(start, side - self.span) for start in range(0, side, self.span)]
             for side in (self.width, self.height)
@@ -57,20 +57,23 @@ class Slide:
         return [(x, y) for y in ys for x in xs]
 
     def has_tissue(self, place: Place) -> bool:
-        return bool((np.asarray(self._read(place, GLANCE)).min(2) < GLASS).mean() >= LEAST_TISSUE)
+        return bool(
+            (np.asarray(self._read(place, THUMBNAIL_SIDE)).min(2) < GLASS).mean() >= LEAST_TISSUE
+        )
 
     def read(self, place: Place) -> Image.Image:
         return self._read(place, self.tile)
 
     def _read(self, place: Place, side: int) -> Image.Image:
-        # Levels are seldom exact powers of two.
+        # Allow 1% more, because the levels' downsample factors are seldom exact powers of two.
         level = self._slide.get_best_level_for_downsample(1.01 * self.span / side)
         size = max(1, round(self.span / self._slide.level_downsamples[level]))
         try:
             region = self._slide.read_region(place, level, (size, size))
         except self._errors as error:
             raise UnreadableImage(f"{self._file} is damaged at {place}: {error}") from None
-        image = Image.new("RGB", region.size, "white")  # What was not scanned is glass.
+        # Areas that were not scanned count as glass.
+        image = Image.new("RGB", region.size, "white")
         image.paste(region, mask=region)
         return image.resize(
             (side, side), Image.Resampling.BOX if size > side else Image.Resampling.BICUBIC
@@ -79,16 +82,16 @@ class Slide:
 
 @dataclass
 class SlideMap:
-    """Heat and findings on a raster of bounded size."""
+    """A slide's heat map and findings, on a raster of limited size."""
 
     heat: np.ndarray  # NaN on glass.
     found: np.ndarray  # 0, or a key of CLASSES.
-    scale: float  # Pixels of level 0 to one of the raster.
+    scale: float  # Pixels of level 0 per raster pixel.
     verdicts: dict[str, int]
     origin: list[int]
 
     def picture(self) -> np.ndarray:
-        """BGR, with white glass and grey for what could not be judged."""
+        """The heat map in BGR. Glass is white, and uninspectable tiles are grey."""
         picture = colours(np.nan_to_num(self.heat))
         picture[np.isnan(self.heat)], picture[self.found == 2] = 255, 128
         return picture
@@ -110,7 +113,7 @@ class SlideMap:
         return {"type": "FeatureCollection", "features": features}
 
     def _polygons(self, raster: np.ndarray) -> Iterator[Any]:
-        """Unions of the raster's runs, which are valid polygons where traced outlines are not."""
+        """Joins each row's runs of pixels into polygons. Traced outlines could be invalid ones."""
         with needs_extra("slides"):
             import shapely
         rows, edges = np.diff(raster, prepend=False, append=False).nonzero()

@@ -8,14 +8,17 @@ from torch.nn import functional as F
 from models.numerics.dense import product
 
 FILTERS, SIDE = 200, 5
-PATCHES = 100_000
+SAMPLES = 100_000  # The filters are learnt from this many crops of SIDE x SIDE pixels.
 ITERATIONS = 10
 ZCA_FLOOR = 0.01
 
 
 def spherical_kmeans(x: Tensor, count: int, iterations: int = ITERATIONS) -> Tensor:
-    """Unit rows D. A patch's code z is its dot product with the row where that is largest in
-    size, and zero elsewhere; then D ← ZᵀX + D, scaled to unit length."""
+    """Returns the dictionary D, whose rows have unit length.
+
+    A sample's code z is zero except at the row with the largest absolute dot product. There it is
+    that dot product. Each iteration sets D ← ZᵀX + D and normalises the rows.
+    """
     centroids = F.normalize(torch.randn(count, x.shape[1]))
     for _ in range(iterations):
         update = centroids.clone()
@@ -33,7 +36,7 @@ def mirrored(pixels: np.ndarray, window: int) -> np.ndarray:
 
 
 class Filters(nn.Conv2d):
-    """max(0, Dᵀ ZCA (x - mean) / deviation) at every patch, folded into one convolution."""
+    """max(0, Dᵀ ZCA (x - mean) / deviation) for every 5 x 5 px crop x, as one convolution."""
 
     def __init__(self) -> None:
         super().__init__(3, FILTERS, SIDE)
@@ -42,13 +45,13 @@ class Filters(nn.Conv2d):
     def learn(self, pixels: np.ndarray, tissue: np.ndarray) -> None:
         windows = np.lib.stride_tricks.sliding_window_view(pixels, (SIDE, SIDE), (0, 1))
         places = np.flatnonzero(tissue[SIDE // 2 : -(SIDE // 2), SIDE // 2 : -(SIDE // 2)])
-        chosen = places[torch.randint(len(places), (PATCHES,)).numpy()]
+        chosen = places[torch.randint(len(places), (SAMPLES,)).numpy()]
         x = (
             torch.from_numpy(windows[np.unravel_index(chosen, windows.shape[:2])])
             .flatten(1)
             .float()
         )
-        # The mean and deviation of all patches, so that dark tissue stays unlike pale tissue.
+        # Normalise over all crops together, so that dark tissue still differs from pale tissue.
         mean, deviation = x.mean(0), x.std().clamp_min(1)
         x = (x - mean) / deviation
         variances, axes = torch.linalg.eigh(x.T.cov())

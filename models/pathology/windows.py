@@ -11,11 +11,11 @@ from models.pathology.clustering import kmeans
 from models.pathology.spherical_kmeans import FILTERS, SIDE, Filters, mirrored
 
 WINDOW = 99
-STRIDE = 2  # Of the filters within a window.
-QUADRANT = ((WINDOW - SIDE) // STRIDE + 1) // 2  # Responses along a quadrant's side.
-BLOCK = 4  # Responses between the windows that k-means is fitted on.
+STRIDE = 2  # The stride of the filters within a window.
+QUADRANT = ((WINDOW - SIDE) // STRIDE + 1) // 2  # Filter responses along one side of a quadrant.
+BLOCK = 4  # k-means is fitted on windows that are this many responses apart.
 FITTED_WINDOWS = 10_000
-ROWS, BAND = 32, 512  # Rows filtered at once, and labelled at once.
+ROWS, BAND = 32, 512  # Pixel rows per step: ROWS when filtering, BAND when labelling.
 CORNERS = ((0, 0), (0, 1), (1, 0), (1, 1))
 
 
@@ -28,7 +28,10 @@ class Windows(nn.Module):
         self.register_buffer("centres", torch.zeros(clusters, len(CORNERS), FILTERS))
 
     def representations(self, pixels: np.ndarray, places: np.ndarray) -> Tensor:
-        """[windows, 4, filters], centred at `places` [2, windows] times STRIDE * BLOCK px."""
+        """Window features [windows, 4, filters].
+
+        `places` [2, windows] gives the windows' centres, in units of STRIDE * BLOCK pixels.
+        """
         padded, span = mirrored(pixels, WINDOW), QUADRANT // BLOCK
         bands = (padded[top : top + ROWS + SIDE - 1] for top in range(0, len(padded), ROWS))
         blocks = [
@@ -42,7 +45,7 @@ class Windows(nn.Module):
 
     def learn(self, pixels: np.ndarray, tissue: np.ndarray) -> None:
         self.filters.learn(pixels, tissue)
-        # Windows that reach onto glass would make a cluster of their own.
+        # Windows that include glass would form their own cluster.
         inner = cv2.erode(tissue.view(np.uint8), np.ones((WINDOW, WINDOW), np.uint8)) > 0
         tissue = inner if inner.sum() > tissue.sum() / 4 else tissue
         places = np.array(tissue[:: STRIDE * BLOCK, :: STRIDE * BLOCK].nonzero())
@@ -57,8 +60,12 @@ class Windows(nn.Module):
         return np.concatenate([self._band(padded[top : top + BAND + WINDOW - 1]) for top in tops])
 
     def _band(self, padded: np.ndarray) -> np.ndarray:
-        """Pooling is linear, so responses are projected on the centres first: a few maps are
-        pooled in place of 200, and no window's 800 numbers are ever formed."""
+        """Labels one horizontal band of the image.
+
+        Pooling is linear, so the responses are projected onto the centres before they are pooled.
+        Then only a few maps are pooled instead of 200, and the 800 features of a window are never
+        computed.
+        """
         height, width = (side - WINDOW + 1 for side in padded.shape[:2])
         maps = torch.empty(
             len(self.centres) * len(CORNERS), *(s - SIDE + 1 for s in padded.shape[:2])
