@@ -1,7 +1,8 @@
-"""Versions of models in BentoML's store, and which one of each name is active.
+"""Versions of models in BentoML's store, and the active version of each name.
 
-BentoML copies a model into place file by file. Here a version is built in a folder on the
-store's own volume and then renamed, so that a crash or a full disk leaves it whole or absent.
+BentoML copies a model into place file by file. This module instead builds a version in a staging
+folder on the same volume, and then renames the folder. So a crash or a full disk never leaves a
+partial version.
 """
 
 import os
@@ -27,11 +28,13 @@ if TYPE_CHECKING:
 LABEL = re.compile(r"[a-z0-9]([a-z0-9_.-]{0,61}[a-z0-9])?")
 BENTO_FILE = "model.yaml"
 FILES = (BENTO_FILE, checkpoint.MANIFEST, checkpoint.WEIGHTS, checkpoint.EVIDENCE)
-# BentoML takes a folder of files at the top of its store for a name without versions.
+# The prefix of staging folders. BentoML sees such a folder as a model name with no versions.
 STAGING = "gyroscan-staging-"
 ABANDONED_SECONDS = 3600
 ACTIVE, LATEST = "active", "latest"
-DECIDED = "decided"  # The newest version at the last activation. Later ones are waiting.
+# Points to the version that was the newest at the last activation. Later versions are waiting for
+# activation.
+DECIDED = "decided"
 STAMP = "%Y%m%d-%H%M%S-%f"
 
 
@@ -55,7 +58,7 @@ class Version:
 
     @property
     def created(self) -> datetime:
-        """Our own labels begin with the time. An imported version may have any label."""
+        """The time in the version label. An imported version may have it only in model.yaml."""
         with suppress(ValueError):
             return datetime.strptime(self.version[:19], STAMP).replace(tzinfo=UTC)
         import yaml
@@ -102,7 +105,7 @@ class Store:
         return sorted(versions, key=lambda version: (version.created, version.version))
 
     def find(self, reference: str) -> Version:
-        """NAME for its active version, or NAME:VERSION, where the version may be `latest`."""
+        """Resolves NAME to its active version, or NAME:VERSION. The version may be `latest`."""
         name, _, wanted = reference.partition(":")
         versions = self.versions(name)
         if not versions:
@@ -110,24 +113,26 @@ class Store:
             raise UnknownModel(f"there is no model named {name}. Models: {known}")
         if wanted == LATEST:
             return versions[-1]
-        wanted = wanted or self._pointer(name, ACTIVE) or versions[0].version
+        wanted = wanted or self._read_pointer(name, ACTIVE) or versions[0].version
         for version in versions:
             if version.version == wanted:
                 return version
         raise UnknownModel(f"{name} has no version {wanted}: see `gyroscan models list`")
 
     def to_change(self, reference: str) -> Version:
-        """Like `find`, but a bare name gives the newest version if that still waits.
+        """The version that a change starts from.
 
-        One that was rolled back, or passed over at an activation, does not wait.
+        This is like `find`, but a bare name gives the newest version if that is waiting for
+        activation. A version is not waiting if it was rolled back, or if an older one was activated
+        after it was stored.
         """
         found = self.find(reference)
         newest = self.versions(found.name)[-1]
-        decided = ":" in reference or newest.version == self._pointer(found.name, DECIDED)
+        decided = ":" in reference or newest.version == self._read_pointer(found.name, DECIDED)
         return found if decided else newest
 
     def to_serve(self, references: str) -> list[str]:
-        """The references, separated by commas or spaces, or else every name."""
+        """Splits references at commas and spaces. If there are none, returns every name."""
         chosen = list(dict.fromkeys(references.replace(",", " ").split())) or self.names()
         if not chosen:
             raise UnknownModel(f"{self.root} holds no models: make one with `gyroscan fit`")
@@ -156,23 +161,23 @@ class Store:
             return False
 
     def activate(self, version: Version) -> None:
-        self._point(version, ACTIVE)
-        self._point(self.versions(version.name)[-1], DECIDED)
+        self._write_pointer(version, ACTIVE)
+        self._write_pointer(self.versions(version.name)[-1], DECIDED)
 
     def add(self, name: str, model: "Model | Segmenter") -> Version:
         from service.internals import write_model_record  # Importing BentoML is slow.
 
-        # After every other version, even one from a machine whose clock runs fast.
+        # The new label must sort last, even if a version came from a machine with a fast clock.
         others = (version.created + timedelta(milliseconds=1) for version in self.versions(name))
         label = max([datetime.now(UTC), *others]).strftime(STAMP)[:-3] + secrets.token_hex(2)
         with self._staging() as staging:
             labels = {"app": "gyroscan", "preset": model.spec.preset}
             write_model_record(staging / BENTO_FILE, name, label, labels)
             model.save(staging)
-            return self._admit(Version(name, label, staging))
+            return self._move_into_store(Version(name, label, staging))
 
     def export(self, version: Version, file: Path) -> None:
-        """A zip file, which `bentoml models import` reads too."""
+        """Writes a zip file, which `bentoml models import` can read too."""
         version.manifest()
         with replacing(file) as partial, zipfile.ZipFile(partial, "w") as archive:
             for name in FILES:
@@ -188,7 +193,7 @@ class Store:
                 tag = bentoml.Model.from_path(folder).tag
             except OSError:
                 raise
-            except Exception as error:  # The zip and YAML readers have many kinds.
+            except Exception as error:  # The zip and YAML readers raise many kinds of exception.
                 raise BadModel(f"{file} is not a whole export of a model: {error}") from None
             staged = Version(check_name(tag.name), check_name(tag.version or ""), folder)
             if staged.version in (ACTIVE, LATEST, DECIDED):
@@ -199,9 +204,9 @@ class Store:
             check(staged)
             if (self.root / staged.name / staged.version).exists():
                 raise GyroscanError(f"{staged} is already in the store")
-            return self._admit(staged)
+            return self._move_into_store(staged)
 
-    def _admit(self, staged: Version) -> Version:
+    def _move_into_store(self, staged: Version) -> Version:
         home = self.root / staged.name
         version = Version(staged.name, staged.version, home / staged.version)
         for file in FILES:
@@ -209,21 +214,24 @@ class Store:
         _flush(staged.folder)
         self._require_same_kind(staged.name, staged.is_segmenter)
         earlier = self.versions(staged.name)
-        if earlier and not self._pointer(staged.name, ACTIVE):
-            self._point(earlier[0], ACTIVE)  # So that an older import cannot take its place.
+        if earlier and not self._read_pointer(staged.name, ACTIVE):
+            # Pin the active version, so that an imported older version cannot replace it.
+            self._write_pointer(earlier[0], ACTIVE)
         home.mkdir(exist_ok=True)
         staged.folder.rename(version.folder)
         if not earlier:
             self.activate(version)
         if not (home / LATEST).is_dir():  # Release 0.1 could import a version with that label.
-            self._point(self.versions(staged.name)[-1], LATEST)  # For BentoML's own commands.
+            self._write_pointer(
+                self.versions(staged.name)[-1], LATEST
+            )  # For BentoML's own commands.
         return version
 
-    def _pointer(self, name: str, pointer: str) -> str | None:
+    def _read_pointer(self, name: str, pointer: str) -> str | None:
         file = self.root / name / pointer
         return file.read_text().strip() if file.is_file() else None
 
-    def _point(self, version: Version, pointer: str) -> None:
+    def _write_pointer(self, version: Version, pointer: str) -> None:
         with replacing(self.root / version.name / pointer) as partial:
             partial.write_text(version.version)
             _flush(partial)
@@ -231,10 +239,10 @@ class Store:
 
     @contextmanager
     def _staging(self) -> Iterator[Path]:
-        for left in self.root.glob(f"{STAGING}*"):
+        for leftover in self.root.glob(f"{STAGING}*"):
             with suppress(OSError):
-                if left.stat().st_mtime < time.time() - ABANDONED_SECONDS:
-                    shutil.rmtree(left)
+                if leftover.stat().st_mtime < time.time() - ABANDONED_SECONDS:
+                    shutil.rmtree(leftover)
         folder = self.root / f"{STAGING}{secrets.token_hex(8)}"
         folder.mkdir(parents=True)
         try:
@@ -245,7 +253,7 @@ class Store:
 
 @contextmanager
 def replacing(file: Path) -> Iterator[Path]:
-    """Yields a path to write, which takes the file's place only once it is whole."""
+    """Yields a temporary path to write to. On success, it replaces `file` atomically."""
     partial = file.with_name(f".{file.name}.{os.getpid()}")
     try:
         yield partial

@@ -1,4 +1,4 @@
-"""A fixed map from a model's embeddings to the Poincaré disc, which new images can use too."""
+"""Projects embeddings to the Poincaré disc. The projection is stored, so new images can use it."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from models.geometry.space import Space
 
-SPREAD = 0.3  # Tangent length in the disc of a typical good image.
+SPREAD = 0.3  # A typical good image is scaled to this tangent length in the disc.
 
 
 def _tangents(points: Tensor, origin: Tensor, curvature: float) -> Tensor:
@@ -29,8 +29,8 @@ class DiscProjection:
     def of(cls, embeddings: np.ndarray, curvature: float) -> "DiscProjection":
         points = torch.from_numpy(embeddings).double()
         origin = Space(curvature).barycentre(points)
-        _, sizes, axes = torch.linalg.svd(_tangents(points, origin, curvature))
-        typical = sizes[:2].norm().clamp_min(1e-6) / len(points) ** 0.5
+        _, singular_values, axes = torch.linalg.svd(_tangents(points, origin, curvature))
+        typical = singular_values[:2].norm().clamp_min(1e-6) / len(points) ** 0.5
         return cls(curvature, origin.tolist(), (axes[:2] * SPREAD / typical).tolist())
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Which frames a model can judge at all. The limits lie far outside the training images."""
+"""Decides if a frame is uninspectable. The limits are far outside the range seen in training."""
 
 import math
 from collections.abc import Sequence
@@ -12,11 +12,11 @@ ASPECT_SLACK = 1.2
 
 @dataclass(frozen=True)
 class ImageStats:
-    """What a frame looks like, whatever the part in it."""
+    """Measures of a frame's image quality and shape."""
 
     brightness: float
     glare: float
-    focus: float  # Fine detail over contrast, so that light does not change it.
+    focus: float  # Sharpness divided by contrast, so that light does not change it.
     aspect: float
     patches: int
 
@@ -29,12 +29,13 @@ class ImageStats:
 
 
 def fewest_pixels(sizes: Sequence[Sequence[int]], tiling: Tiling) -> int:
-    """Below this, a frame shows the network less detail than the training images did."""
+    """The minimum pixel count. A smaller frame gives the network less detail than in training."""
     (width, height), largest = min(sizes, key=math.prod), max(map(math.prod, sizes))
     smallest, plan = width * height, tiling.plan(width, height)
-    # Where sizes vary and few were seen, smaller ones are to come.
+    # If sizes vary and there are few training images, expect smaller frames later.
     slack = 1.3 * (largest / smallest) ** min(0.5, 8 / len(sizes))
-    # The network may need fewer pixels, but under a third of the side a camera loses detail itself.
+    # The network's input may be smaller still. But below a third of the side (a ninth of the
+    # pixels), the camera itself loses detail.
     return round(
         min(smallest / slack, max(plan.rows * plan.columns * plan.patch_size**2, smallest / 9))
     )
@@ -58,7 +59,8 @@ class Limits:
             min(stats.aspect for stats in all_stats),
             max(stats.aspect for stats in all_stats),
         )
-        slack = ASPECT_SLACK * (widest / narrowest) ** 0.5  # Where shapes vary, more are to come.
+        # If shapes vary in training, expect more extreme ones later.
+        slack = ASPECT_SLACK * (widest / narrowest) ** 0.5
         return cls(
             darkest=0.35 * min(stats.brightness for stats in all_stats),
             most_glare=glare + 0.3,
@@ -74,6 +76,7 @@ class Limits:
         return self.aspects[1] / self.aspects[0] < 1.05 * ASPECT_SLACK**2
 
     def fault(self, output: NetworkOutput) -> str | None:
+        """The reason why the frame is uninspectable, or None."""
         stats, (narrowest, widest) = ImageStats.of(output), self.aspects
         if not narrowest <= stats.aspect <= widest:
             return (

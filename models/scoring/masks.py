@@ -1,4 +1,4 @@
-"""From a heat map to the defect mask and its regions, which always agree to the pixel."""
+"""Turns a heat map into the defect mask and its regions. The two always match exactly."""
 
 import math
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ import cv2
 import numpy as np
 
 WORKING_PIXELS = 192 * 192
-OF_PEAK = 0.55  # A defect's edge, as a share of its own peak.
-CLEAR = 2.0  # Heat that marks a defect even beside a much stronger one.
+EDGE_SHARE = 0.55  # A defect ends where the heat falls below this share of its own peak.
+DEFECT_HEAT = 2.0  # A peak this high is always marked, even if another one is much higher.
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,11 @@ class Region:
 
 
 class Mask:
-    """Drawn on a small raster whose pixels stand for blocks of the frame's, so that finding the
-    regions costs the same for any size of frame."""
+    """A defect mask, computed on a small raster.
+
+    Each raster pixel stands for a block of frame pixels. So finding the regions costs the same for
+    any frame size.
+    """
 
     def __init__(
         self, heat: np.ndarray, width: int, height: int, rejected: bool, cut: float | None = None
@@ -32,7 +35,7 @@ class Mask:
 
     @cached_property
     def _edges(self) -> tuple[np.ndarray, np.ndarray]:
-        """Where each row and column of the raster starts in the frame, and where the last ends."""
+        """The frame coordinates of the boundaries between the raster's rows, and its columns."""
         zoom = max(2, math.sqrt(WORKING_PIXELS / self._heat.size))
         rows, columns = (
             np.linspace(0, pixels, min(pixels, round(patches * zoom)) + 1).round().astype(int)
@@ -52,16 +55,16 @@ class Mask:
             heat = cv2.resize(self._heat, size, interpolation=cv2.INTER_NEAREST_EXACT)
             raster = (heat >= min(self._cut, heat.max())).view(np.uint8)
         regions = []
-        for (y, x), island in _islands(raster):
+        for (y, x), component in _components(raster):
             ys, xs = rows[y.start : y.stop + 1], columns[x.start : x.stop + 1]
             box = int(xs[0]), int(ys[0]), int(xs[-1] - xs[0]), int(ys[-1] - ys[0])
-            area = int(np.diff(ys) @ island @ np.diff(xs))
-            regions.append(Region(box, area, float(heat[y, x][island].max())))
+            area = int(np.diff(ys) @ component @ np.diff(xs))
+            regions.append(Region(box, area, float(heat[y, x][component].max())))
         return raster, sorted(regions, key=lambda region: -region.peak)
 
     @property
     def regions(self) -> list[Region]:
-        """The connected parts of the mask, worst first."""
+        """The connected components of the mask, highest peak first."""
         return self._found[1] if self._rejected else []
 
     def pixels(self) -> np.ndarray:
@@ -70,7 +73,7 @@ class Mask:
         return (self._found[0] * 255).repeat(np.diff(columns), 1).repeat(np.diff(rows), 0)
 
     def run_lengths(self) -> list[int]:
-        """COCO's counts: down each column in turn, starting with a run of zeros."""
+        """COCO's run-length encoding: column by column, starting with a run of zeros."""
         rows, columns = self._edges
         values = self._found[0].repeat(np.diff(columns), 1).T.ravel()
         starts = (np.arange(self.width)[:, None] * self.height + rows[:-1]).ravel()
@@ -78,22 +81,24 @@ class Mask:
         return np.diff([0, *changes, self.width * self.height]).tolist()
 
     def heat(self) -> np.ndarray:
-        """float32 [height, width], whatever the verdict."""
+        """The heat map as float32 [height, width]. A frame that passed has one too."""
         return cv2.resize(self._heat, (self.width, self.height))
 
 
 def _around_peaks(heat: np.ndarray) -> np.ndarray:
-    """Each island above the lowest level is cut again at a share of its own peak."""
+    """Thresholds at a low level, then thresholds each component at a share of its own peak."""
     top, raster = float(heat.max()), np.zeros(heat.shape, bool)
-    for window, island in _islands(heat >= min(top, OF_PEAK * min(top, CLEAR))):
-        peak = float(heat[window][island].max())
-        if peak >= min(CLEAR, top - 0.15 * abs(top)):
-            raster[window] |= island & (heat[window] >= min(peak, OF_PEAK * peak))
+    for window, component in _components(heat >= min(top, EDGE_SHARE * min(top, DEFECT_HEAT))):
+        peak = float(heat[window][component].max())
+        if peak >= min(DEFECT_HEAT, top - 0.15 * abs(top)):
+            raster[window] |= component & (heat[window] >= min(peak, EDGE_SHARE * peak))
     return raster
 
 
-def _islands(raster: np.ndarray) -> list[tuple[tuple[slice, slice], np.ndarray]]:
-    left, top, width, height = cv2.boundingRect(raster.view(np.uint8))  # Most of it is empty.
+def _components(raster: np.ndarray) -> list[tuple[tuple[slice, slice], np.ndarray]]:
+    """Each connected component, as the slices of its bounding box and its mask in that box."""
+    # Crop first, because most of the raster is empty.
+    left, top, width, height = cv2.boundingRect(raster.view(np.uint8))
     if not width:
         return []
     inside = raster.view(np.uint8)[top : top + height, left : left + width]

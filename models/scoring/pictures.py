@@ -1,4 +1,4 @@
-"""A result as a picture of the frame's size."""
+"""Draws results as pictures: heat maps, overlays and label images."""
 
 import io
 
@@ -8,13 +8,14 @@ from PIL import Image
 
 from models.scoring.masks import Mask
 
-FULL_HEAT = 3.0  # The same scale for every frame, so that a good part looks cold.
+FULL_HEAT = 3.0  # The top of the colour scale. It is fixed, so that a good part looks dark.
 RED = (40, 40, 255)
 
 
 def label_png(labels: np.ndarray) -> bytes:
-    """Its values are the labels, and its palette makes them visible."""
-    hues = np.arange(256) * 69 % 180  # Steps near the golden angle keep neighbours apart.
+    """A palette PNG whose pixel values are the labels."""
+    # Steps near the golden angle give consecutive labels distinct hues.
+    hues = np.arange(256) * 69 % 180
     palette = np.stack([hues, np.full(256, 170), 235 * (np.arange(256) > 0)], 1).astype(np.uint8)
     image, file = Image.fromarray(labels), io.BytesIO()
     image.putpalette(cv2.cvtColor(palette[None], cv2.COLOR_HSV2RGB).tobytes())

@@ -1,4 +1,4 @@
-"""What the engineer decides. Changing it needs no refit, and no new pass over a cached frame."""
+"""The engineer's settings. A change needs no new fit, and cached network outputs stay valid."""
 
 import base64
 import math
@@ -21,16 +21,19 @@ from models.scoring.masks import Mask
 Localisation = Literal["reconstruction", "gradient"]
 
 ZONE_SIDE = 1024
-MOST_FORGIVEN = 0.15  # Specks that together cover more of the frame than this are a defect.
+# Specks (regions under the least area) count as a defect if together they cover more than this
+# share of the frame.
+MOST_SPECK_SHARE = 0.15
 
 
 @dataclass(frozen=True)
 class Rules:
     false_reject_rate: float = 0.01
     threshold: float | None = None  # Overrides the rate.
-    localisation: Localisation = "reconstruction"  # Which map the paper's network masks by.
-    ignore: str | None = None  # A PNG in base 64, white where nothing counts.
-    least_area: int = 0  # Of a region, in pixels of the training images.
+    # For the paper preset: the map that the mask is cut from.
+    localisation: Localisation = "reconstruction"
+    ignore: str | None = None  # A base64 PNG that is white in the ignored zones.
+    least_area: int = 0  # Smaller regions are ignored. In pixels of the training images.
     mm_per_pixel: float | None = None
     allow_repeats: bool = False  # One frame may come with several part ids.
 
@@ -42,7 +45,7 @@ class Rules:
 
     @cached_property
     def zones(self) -> np.ndarray | None:
-        """1 where nothing counts, at a resolution of its own."""
+        """1 in the ignored zones and 0 elsewhere. Its resolution may differ from the frame's."""
         if not self.ignore:
             return None
         return np.asarray(Photo(base64.b64decode(self.ignore)).decode()) / np.float32(255)
@@ -65,7 +68,7 @@ def zones_from(photo: Photo, frame_size: tuple[int, int]) -> str | None:
 
 
 def speck_zones(mask: Mask, least_area: float, margin: float) -> np.ndarray | None:
-    """Zones over the regions that are too small to count. `margin` widens each, in pixels."""
+    """Ignore zones that cover the regions under `least_area`, each widened by `margin` pixels."""
     width, height = mask.width, mask.height
     small = [region.box for region in mask.regions if region.area < least_area]
     if not small:
@@ -78,13 +81,13 @@ def speck_zones(mask: Mask, least_area: float, margin: float) -> np.ndarray | No
         )
         left, top, right, bottom = corners.round().astype(int)
         zones[top:bottom, left:right] = 1
-    return zones if zones.mean() <= MOST_FORGIVEN else None
+    return zones if zones.mean() <= MOST_SPECK_SHARE else None
 
 
 def hide_zones(
     maps: Maps, zones: np.ndarray, network: DetectorConfig, fusion: Fusion
 ) -> dict[str, np.ndarray]:
-    """The maps, as if everything inside the zones were ordinary."""
+    """The maps, with the values inside the zones lowered to those of a good part."""
     hidden = dict(maps)
     for name, scorer in network.scorers.items():
         hidden[name] = scorer.hide(maps[name], zones, fusion.floors[name])

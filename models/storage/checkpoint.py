@@ -8,7 +8,8 @@ from typing import Any, Final
 from models.errors import BadModel
 
 FORMAT = 2  # models/storage/migrations.py reads the earlier ones.
-SEGMENTER: Final = "segmenter"  # The `kind` in its spec; an inspection model has none.
+# The `kind` in a segmenter's spec. An inspection model has no `kind`.
+SEGMENTER: Final = "segmenter"
 MANIFEST = "model.json"
 WEIGHTS, EVIDENCE = "weights.safetensors", "evidence.safetensors"
 
@@ -23,14 +24,14 @@ def _file_digest(file: Path) -> str:
 
 
 def seal(folder: Path, spec: dict[str, Any]) -> None:
-    """Writes the manifest beside the tensor files."""
+    """Writes the manifest, with the checksums of the tensor files that are already there."""
     checksums = {name: _file_digest(folder / name) for name in (WEIGHTS, EVIDENCE)}
     manifest = {"format": FORMAT, "checksums": checksums | {"spec": digest(spec)}, "spec": spec}
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1))
 
 
 def manifest(folder: Path, label: str, verify: bool = True) -> dict[str, Any]:
-    """The manifest, once the tensor files are seen to be whole if `verify` is set."""
+    """Reads and checks the manifest. With `verify`, also checks the tensor files' checksums."""
     try:
         found: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
         if found["format"] not in range(1, FORMAT + 1):

@@ -1,4 +1,4 @@
-"""Brings the description of a model that an earlier release stored up to today's format."""
+"""Converts the spec of a model from an earlier release to the current format."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,6 +18,7 @@ def current_spec(manifest: dict[str, Any], evidence: Mapping[str, np.ndarray]) -
             sizes = [*evidence["image_sizes"].tolist(), spec["frame_size"]]
             fewest = fewest_pixels(sizes, Tiling(**spec["tiling"]))
             spec["limits"] = spec["limits"] | {"fewest_pixels": fewest}
-    if "heads" in spec.get("network", {}):  # Up to release 0.2, only the scales name the heads.
+    # Releases up to 0.2 stored no `head_names`. The keys of the scales give them.
+    if "heads" in spec.get("network", {}):
         spec["network"].setdefault("head_names", list(spec["fusion"]["scales"]))
     return spec

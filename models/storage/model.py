@@ -1,4 +1,4 @@
-"""A fitted model as plain data: everything that inspecting needs, and what it was judged on."""
+"""A fitted model as plain data: its spec, its weights and its calibration evidence."""
 
 import math
 from dataclasses import asdict, dataclass, replace
@@ -23,7 +23,8 @@ from models.storage import checkpoint
 from models.storage.migrations import current_spec
 from models.storage.stored_names import spec_to_stored, weights_from_stored, weights_to_stored
 
-# Raise this when the same weights and image give another `NetworkOutput`. It empties the caches.
+# Increase this when the same weights and image give a different `NetworkOutput`. That invalidates
+# the cached outputs.
 OUTPUT_VERSION = 3
 
 
@@ -37,7 +38,7 @@ def _detector_config(fields: dict[str, Any]) -> DetectorConfig:
 class Spec:
     preset: str
     images: int
-    frame_size: tuple[int, int]  # The commonest width and height in training.
+    frame_size: tuple[int, int]  # The most common width and height in training.
     levels: Levels
     tiling: Tiling
     network: Annotated[DetectorConfig, PlainValidator(_detector_config), PlainSerializer(asdict)]
@@ -47,7 +48,7 @@ class Spec:
     rules: Rules
     projection: DiscProjection
     pixel_levels: dict[str, tuple[float, float]]  # Mean and deviation of the paper's pixel maps.
-    microns_per_pixel: float | None = None  # Of tiles from slides.
+    microns_per_pixel: float | None = None  # Set if the model was fitted on tiles from slides.
 
     @property
     def threshold(self) -> float:
@@ -56,15 +57,17 @@ class Spec:
         return self.calibration.threshold(self.rules.false_reject_rate)
 
     def pixel_size(self, width: int, height: int) -> float:
-        """The side of a pixel of such a frame, in pixels of the training images.
+        """The side of one pixel of a frame of this size, in pixels of the training images.
 
-        Where those had one shape, a frame of another size shows the same scene at another
-        resolution. Where they had many shapes, it is another cut from the same camera.
+        If all training images had one shape, a frame of another size is taken to show the same
+        scene at another resolution. If they had many shapes, it is taken to be another crop from
+        the same camera.
         """
         if not self.limits.one_shape:
             return 1.0
         ratios = self.frame_size[0] / width, self.frame_size[1] / height
-        return min(ratios, key=lambda ratio: abs(math.log(ratio)))  # The other side was cropped.
+        # Use the ratio nearest to 1, and assume that the other side was cropped.
+        return min(ratios, key=lambda ratio: abs(math.log(ratio)))
 
 
 _SPEC = TypeAdapter(Spec)
@@ -74,14 +77,18 @@ _SPEC = TypeAdapter(Spec)
 class Model:
     spec: Spec
     weights: Tensors
-    evidence: dict[str, np.ndarray]  # Of the calibration images; docs/models.md lists the arrays.
-    fingerprint: str = ""  # Of the weights and preprocessing, once stored.
+    # Arrays about the calibration images. docs/models.md lists them.
+    evidence: dict[str, np.ndarray]
+    fingerprint: str = ""  # A hash of the weights and the preprocessing. Set by `load`.
 
     def detector(self, with_features: bool = False) -> Detector:
         return self.spec.network.restore(self.weights, with_features)
 
     def with_rules(self, rules: Rules) -> "Model":
-        """Calibrated again, from the stored held-out scores, for the heads that now vote."""
+        """A copy with these rules, recalibrated from the stored held-out scores.
+
+        Rules can change which heads vote, and so they can change the scores.
+        """
         recipe = self.spec.network.recipe
         for name, scorer in self.spec.network.scorers.items():
             if not scorer.votes_under(zones=bool(rules.ignore), least_area=bool(rules.least_area)):

@@ -1,4 +1,4 @@
-"""The `gyroscan` command. Commands import what they need, so that --help is instant."""
+"""The `gyroscan` command. Slow imports are inside the commands, so that --help is fast."""
 
 import sys
 
@@ -19,7 +19,7 @@ app.command()(fit.fit)
 app.command()(score.evaluate)
 app.command()(score.score)
 app.command()(serve.serve)
-# --good and --bad each take many files, which only an argument can.
+# --good and --bad each take many files. An option cannot do that, so they are parsed as arguments.
 app.command(context_settings={"ignore_unknown_options": True})(tuning.teach)
 app.command()(tuning.rules)
 app.command()(tuning.report)

@@ -32,7 +32,8 @@ def demo(
         files, PRESETS["balanced"], Rules(), backbone_weights=backbone_weights, progress=progress
     )
 
-    # A store of its own: one more model in the user's would change what `gyroscan serve` loads.
+    # Use a temporary store. A new model in the user's store would change what `gyroscan serve`
+    # loads.
     with tempfile.TemporaryDirectory(prefix="gyroscan-") as home:
         Store(Path(home, "models")).add("flange", fitted.model)
         with served(["flange"], out / "service.log", {"BENTOML_HOME": home}) as service:

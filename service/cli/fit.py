@@ -121,7 +121,7 @@ def _run_folder(name: str, resume: bool, restart: bool) -> Path:
 
 
 def keep(name: str, fitted: "Fitted", images: int) -> None:
-    """Stores the model, and says what it can promise."""
+    """Stores the model, and prints a summary of the fit."""
     version, spec = Store().add(name, fitted.model), fitted.model.spec
     copies = f", of which {fitted.copies} repeat others and count once" if fitted.copies else ""
     typer.echo(f"Fitted on {images} images{copies}.")
@@ -130,9 +130,9 @@ def keep(name: str, fitted: "Fitted", images: int) -> None:
     elif bits := spec.levels.bit_depth:
         typer.echo(f"16-bit files are read as coming from a {bits}-bit camera.")
     if not spec.tiling.smallest_defect:
-        reach = spec.tiling.plan(*spec.frame_size).smallest_defect
+        smallest = spec.tiling.plan(*spec.frame_size).smallest_defect
         typer.echo(
-            f"Defects under about {reach:.0f} px may be missed; --smallest-defect sets this."
+            f"Defects under about {smallest:.0f} px may be missed; --smallest-defect sets this."
         )
     typer.echo(promise(spec))
     if fitted.suspects:
@@ -149,6 +149,7 @@ def list_files(files: list[Path]) -> None:
 
 
 def promise(spec: "Spec") -> str:
+    """Describes the threshold and its expected false-reject rate."""
     calibration, threshold = spec.calibration, spec.threshold
     rate, images = calibration.p_value(threshold), len(calibration.scores)
     text = f"Threshold {threshold:.2f}, for rejecting about {100 * rate:.2g}% of good parts."

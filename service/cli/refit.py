@@ -1,4 +1,4 @@
-"""What a new fit keeps of the version before it: the rules and the lessons."""
+"""Carries the rules and the lessons of the previous version over to a new fit."""
 
 import math
 from dataclasses import replace
@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 
 
 def earlier_model(name: str, fresh: bool) -> "Model | None":
-    """Also refuses now, before the slow work, what would stop the model from being stored."""
+    """The version whose rules and lessons a new fit keeps, if there is one.
+
+    Also checks that the new model can be stored, so that this fails before the slow fit.
+    """
     store = Store()
     store.require_room_for(name, segmenter=False)
     if fresh or not store.versions(name):

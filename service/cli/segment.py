@@ -42,7 +42,7 @@ def segment(
     from models.scoring import pictures
 
     files = [
-        file for path in _in_order(images) for file in sorted(image_files(path), key=_numbered)
+        file for path in _in_order(images) for file in sorted(image_files(path), key=_natural_key)
     ]
     if (clusters is None) == (model is None) or (model and (name or paper)):
         raise GyroscanError("give --clusters to learn a segmenter, or --model alone to apply one")
@@ -78,22 +78,22 @@ def segment(
         announce(Store().add(name, segmenter))
 
 
-def _numbered(path: Path) -> list[str | int]:
+def _natural_key(path: Path) -> list[str | int]:
     """A sort key that puts slice2 before slice10."""
     return [int(x) if n % 2 else x for n, x in enumerate(re.split(r"([0-9]+)", str(path).lower()))]
 
 
 def _in_order(paths: list[Path]) -> list[Path]:
-    """As given, unless a shell has sorted numbered names as text: slice1, slice10, slice2."""
-    by_number = sorted(paths, key=_numbered)
-    one_pattern = len({tuple(_numbered(path)[::2]) for path in paths}) == 1
+    """Keeps the given order, unless a shell sorted the names as text: slice1, slice10, slice2."""
+    by_number = sorted(paths, key=_natural_key)
+    one_pattern = len({tuple(_natural_key(path)[::2]) for path in paths}) == 1
     # Some locales compare letters and digits only.
     as_text = sorted(paths), sorted(paths, key=lambda path: re.sub(r"[\W_]", "", str(path)))
     return by_number if one_pattern and paths in as_text else paths
 
 
 def _write_volume(file: Path, slices: Iterable["np.ndarray"], count: int, spacing: float) -> None:
-    """NRRD, which 3D Slicer, ITK-SNAP and Fiji open. One slice is in memory at a time."""
+    """Writes an NRRD file, one slice at a time. 3D Slicer, ITK-SNAP and Fiji can open it."""
     with replacing(file) as partial, partial.open("wb") as stream:
         for labels in slices:
             if not stream.tell():

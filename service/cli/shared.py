@@ -1,4 +1,4 @@
-"""What several commands need."""
+"""Options and functions that several commands share."""
 
 import sys
 from collections.abc import Iterable
@@ -41,7 +41,7 @@ Png = Annotated[Path, typer.Option(callback=_png, help="The PNG file to write.")
 
 
 def output_file(given: str | None, usual_name: str) -> Path:
-    """The file to write, in a folder that exists. A folder, or NAME/, gets the usual name."""
+    """The path to write to. Creates its folder. If `given` is a folder, appends `usual_name`."""
     file = Path(given or ".")
     if file.is_dir() or str(given).endswith("/"):
         file /= usual_name
@@ -50,7 +50,7 @@ def output_file(given: str | None, usual_name: str) -> Path:
 
 
 def progress(items: Iterable[Any], label: str, total: int) -> Iterable[Any]:
-    """A bar on a terminal, and otherwise one line, on standard error."""
+    """Shows progress on standard error: a bar on a terminal, and otherwise one line."""
     with typer.progressbar(items, total, label, file=sys.stderr, show_pos=True) as bar:
         yield from bar
 

@@ -33,7 +33,7 @@ Microns = Annotated[
 def _write_tiles(
     files: Sequence[Path], out: Path, tile: int, microns: float | None, most: int | None
 ) -> tuple[list[Path], float | None]:
-    """Returns the tiles and their resolution, which the first slide sets for the rest."""
+    """Returns the tile files and their resolution. By default the first slide sets it for all."""
     from models.pathology.slides import Slide
 
     out.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The commands that commission and correct a fitted model."""
+"""The commands that tune and check a fitted model: rules, teach and report."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -45,7 +45,7 @@ def rules(
     """Store a version with other rules, without fitting again. Rules that are not named stay."""
     from models.images.datasets import opened
     from models.images.photo import Photo
-    from models.scoring.rules import MOST_FORGIVEN, zones_from
+    from models.scoring.rules import MOST_SPECK_SHARE, zones_from
     from models.training.teaching import passing_defects
     from service.settings import load_settings
 
@@ -54,9 +54,9 @@ def rules(
     version = version_to_change(name)
     model = version.load()
     width, height = model.spec.frame_size
-    if least_area and least_area > (most := int(MOST_FORGIVEN * width * height)):
+    if least_area and least_area > (most := int(MOST_SPECK_SHARE * width * height)):
         raise GyroscanError(
-            f"the least area is at most {most:,} pixels, {MOST_FORGIVEN:.0%} of a "
+            f"the least area is at most {most:,} pixels, {MOST_SPECK_SHARE:.0%} of a "
             f"{width} x {height} px frame"
         )
     if localisation and not model.spec.pixel_levels:
@@ -78,9 +78,9 @@ def rules(
     if not changes:
         raise GyroscanError("name a rule to change: see --help")
     model = model.with_rules(replace(model.spec.rules, **changes))
-    if escapes := passing_defects(model, load_settings().device):
+    if missed := passing_defects(model, load_settings().device):
         raise GyroscanError(
-            f"nothing was changed, since the known defect {', '.join(escapes)} would pass"
+            f"nothing was changed, since the known defect {', '.join(missed)} would pass"
         )
     stored = Store().add(version.name, model)
     typer.echo(promise(model.spec))

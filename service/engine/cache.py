@@ -1,4 +1,4 @@
-"""Network outputs by key, in Redis or in this process. A failing cache counts as a miss."""
+"""Caches network outputs, in Redis or in this process. A cache failure counts as a miss."""
 
 import asyncio
 import hashlib
@@ -19,7 +19,7 @@ from service.settings import MIB, Settings
 
 CONNECTIONS = 16
 PROBE_SECONDS = 0.25
-CHECKSUM = hashlib.sha256().digest_size
+CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 log = logging.getLogger("gyroscan")
 
@@ -28,7 +28,7 @@ class Cache(Protocol):
     async def get(self, key: str) -> bytes | None: ...
     async def put(self, key: str, value: bytes) -> None: ...
     async def first(self, key: str, value: bytes, seconds: int) -> bytes:
-        """The value that any replica gave first for this key, or else this one."""
+        """Stores the value unless a replica has already set this key. Returns the first value."""
 
     async def watch(self) -> None: ...
 
@@ -54,12 +54,12 @@ class LocalCache:
 
 
 def _checksum(key: str, value: bytes) -> bytes:
-    """Covers the key too, so that another frame's entry under this key is no hit."""
+    """Includes the key, so that another frame's entry under this key is not a hit."""
     return hashlib.sha256(key.encode() + value).digest()
 
 
 class RedisCache:
-    """After one failure requests leave Redis alone, until `watch` finds that it answers again."""
+    """After a connection failure, requests skip Redis until `watch` finds that it works again."""
 
     def __init__(self, settings: Settings) -> None:
         self._timeout, self._expiry = settings.redis_timeout_ms / 1000, settings.cache_seconds
@@ -67,7 +67,7 @@ class RedisCache:
             **parse_url(str(settings.redis_url)),
             "max_connections": CONNECTIONS,
             "retry": Retry(NoBackoff(), 1),  # Replaces a connection that a restart has closed.
-            # On Python 3.11 the client's own time-out swallows cancellations, ours included.
+            # On Python 3.11, the client's own timeout suppresses cancellations, including ours.
             "socket_timeout": None,
             "decode_responses": False,
         }
@@ -80,10 +80,10 @@ class RedisCache:
         entry: bytes | None = await self._try(lambda: self._redis.get(key))
         if entry is None:
             return None
-        if entry[:CHECKSUM] != _checksum(key, entry[CHECKSUM:]):
+        if entry[:CHECKSUM_BYTES] != _checksum(key, entry[CHECKSUM_BYTES:]):
             metrics.CACHE_FAULTS.labels("corrupt").inc()
             return None
-        return entry[CHECKSUM:]
+        return entry[CHECKSUM_BYTES:]
 
     async def put(self, key: str, value: bytes) -> None:
         await self._try(
@@ -96,7 +96,7 @@ class RedisCache:
 
         if not await self._try(lambda: store(value, only_new=True)):
             value = await self.get(key) or value
-            await self._try(lambda: store(value, only_new=False))  # Its life starts again.
+            await self._try(lambda: store(value, only_new=False))  # Restarts the expiry time.
         return value
 
     async def _try(self, call: Callable[[], Awaitable[Any]]) -> Any:
@@ -117,7 +117,8 @@ class RedisCache:
         while True:
             try:
                 async with asyncio.timeout(max(self._timeout, 0.5)):
-                    await self._redis.get("gyroscan:probe")  # Allowed wherever the cache is.
+                    # Use GET, not PING: any account that may use the cache may send it.
+                    await self._redis.get("gyroscan:probe")
                 self._up, cause = True, "back in use"
             except Exception as error:
                 self._up, cause = False, f"not in use: {type(error).__name__}"

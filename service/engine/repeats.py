@@ -1,4 +1,4 @@
-"""Notices a frozen camera: the same frame again, for another part."""
+"""Detects a frozen camera: the same frame arrives again with another part id."""
 
 import hashlib
 import mmap
@@ -15,7 +15,8 @@ from service.engine.cache import Cache
 
 REMEMBER_SECONDS = 3600  # Since the frame was last seen.
 SLOTS = 2**16
-_SLOT = struct.Struct("16s16sd")  # A frame's key, its first part, and when to forget them.
+# The frame's key, the digest of its first part id, and the expiry time.
+_SLOT = struct.Struct("16s16sd")
 
 
 def _digest(data: bytes) -> bytes:
@@ -23,7 +24,7 @@ def _digest(data: bytes) -> bytes:
 
 
 class _Table:
-    """Recent frames, in memory of a fixed size that the workers of one service share."""
+    """A fixed-size hash table of recent frames, in memory that a service's workers share."""
 
     def __init__(self, folder: str | None) -> None:
         size = SLOTS * _SLOT.size
@@ -60,7 +61,11 @@ class Repeats:
         return first != part
 
     def count(self, model: str, inspection: Inspection, part_id: str | None) -> None:
-        """Without a part id, a retry looks just like a frozen camera. So it is only counted."""
+        """Counts repeated frames in the metrics.
+
+        Without a part id, a retry looks like a frozen camera. So such a repeat is only counted, and
+        its verdict does not change.
+        """
         if part_id:
             repeated = inspection.reason == FROZEN
         else:

@@ -1,4 +1,4 @@
-"""The access rule: a key or, without one, only direct clients on this machine."""
+"""Access control. If a key is set, it is required. Otherwise only direct local clients get in."""
 
 import hmac
 import ipaddress
@@ -24,14 +24,17 @@ def _is_loopback(address: str) -> bool:
 
 @lru_cache(maxsize=256)
 def _names_this_machine(host: bytes) -> bool:
-    """A web page can point its own name at this machine, and then counts as the same origin."""
+    """Checks the Host header against DNS rebinding.
+
+    A web page can point its own domain name at this machine. It then counts as the same origin.
+    """
     name = re.sub(r":\d*$", "", host.decode("latin-1").lower()).strip("[]").removesuffix(".")
     own = "", "localhost", "0.0.0.0", "::", socket.gethostname().lower()
     return name in own or name.endswith(".localhost") or _is_loopback(name)
 
 
 def _from_another_site(headers: Headers) -> bool:
-    """Browsers say where the page that sends a request came from. Other clients say nothing."""
+    """Detects cross-origin requests. Browsers send an Origin header, and other clients do not."""
     origin = headers.get(b"origin")
     if origin is None or headers.get(b"sec-fetch-site") == b"same-origin":
         return False
