@@ -1,4 +1,4 @@
-"""Scores of a detector on a labelled set."""
+"""Image and pixel metrics of a model on a labelled set."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ def _ratio(part: float, whole: float) -> float | None:
 
 
 def auroc(good: np.ndarray, bad: np.ndarray) -> float | None:
-    """From the counts of each class at each rising level of the score. Ties count half."""
+    """AUROC from the two classes' score histograms, in ascending order. Ties count half."""
     return _ratio((bad * (good.cumsum() - good / 2)).sum(), good.sum() * bad.sum())
 
 
@@ -41,7 +41,7 @@ def image_auroc(scores: Iterable[float], defective: Iterable[bool]) -> float | N
     return auroc(np.bincount(level, ~bad), np.bincount(level, bad))
 
 
-class _Pixels:
+class _PixelHistograms:
     """Histograms of heat, so that memory does not grow with the set."""
 
     def __init__(self) -> None:
@@ -49,7 +49,7 @@ class _Pixels:
         self.regions = self.overlap = self.union = 0
 
     def add(self, outcome: Outcome, truth: np.ndarray) -> None:
-        # Steps of 0.1% of the value, over any range that heat may have.
+        # With arcsinh, a bin is about 0.1% of a large value wide, so the bins cover any heat.
         level = (np.arcsinh(outcome.heat) * 1024 + LEVELS / 2).clip(0, LEVELS - 1).astype(np.uint16)
         self.good += np.bincount(level[~truth], minlength=LEVELS)
         self.bad += np.bincount(level[truth], minlength=LEVELS)
@@ -63,35 +63,38 @@ class _Pixels:
     def metrics(self) -> Metrics:
         if not self.regions or not self.good.any():
             return dict.fromkeys(("pixel_auroc", "pixel_ap", "aupro", "iou"))
-        false, true = self.good[::-1].cumsum(), self.bad[::-1].cumsum()
-        precision = true / np.maximum(true + false, 1)
+        false_positives, true_positives = self.good[::-1].cumsum(), self.bad[::-1].cumsum()
+        precision = true_positives / np.maximum(true_positives + false_positives, 1)
         covered = self.by_region[::-1].cumsum() / self.regions
         rates = (np.arange(3000) + 0.5) * PRO_LIMIT / 3000
         return {
             "pixel_auroc": auroc(self.good, self.bad),
-            "pixel_ap": float(precision @ self.bad[::-1] / true[-1]),
-            "aupro": float(np.interp(rates, false / false[-1], covered).mean()),
+            "pixel_ap": float(precision @ self.bad[::-1] / true_positives[-1]),
+            "aupro": float(np.interp(rates, false_positives / false_positives[-1], covered).mean()),
             "iou": self.overlap / self.union,
         }
 
 
 def evaluate(items: Iterable[Labelled], outcomes: Iterable[Outcome]) -> Metrics:
-    """A defective image without a mask counts for the image scores only. None means undefined."""
-    pixels, rows = _Pixels(), []
+    """Computes all metrics. A metric is None if it is undefined for this set.
+
+    A defective image without a mask counts only for the image metrics.
+    """
+    pixels, rows = _PixelHistograms(), []
     for item, outcome in zip(items, outcomes, strict=True):
         rows.append((outcome.score, item.defective, not outcome.passed))
         if not item.defective:
             pixels.add(outcome, np.zeros(outcome.heat.shape, bool))
         elif item.masks:
             pixels.add(outcome, defect_pixels(item.masks, outcome.heat.shape))
-    scores, bad, stopped = map(np.array, zip(*rows, strict=True))
-    caught = (bad & stopped).sum()
+    scores, bad, rejected = map(np.array, zip(*rows, strict=True))
+    caught = (bad & rejected).sum()
     return {
         "image_auroc": image_auroc(scores, bad),
         **pixels.metrics(),
-        "precision": _ratio(caught, stopped.sum()),
+        "precision": _ratio(caught, rejected.sum()),
         "recall": _ratio(caught, bad.sum()),
-        "f1": _ratio(2 * caught, stopped.sum() + bad.sum()),
-        "false_reject_rate": _ratio((stopped & ~bad).sum(), (~bad).sum()),
+        "f1": _ratio(2 * caught, rejected.sum() + bad.sum()),
+        "false_reject_rate": _ratio((rejected & ~bad).sum(), (~bad).sum()),
         "images": len(rows),
     }

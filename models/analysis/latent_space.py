@@ -24,12 +24,15 @@ UMAP_IMAGES = 10_000
 class Disc:
     points: np.ndarray  # [images, 2]
     caption: str
-    # Only where the points are the SVDD's own, since a projection would make its lines untrue.
-    svdd: tuple[PaperDetector, float] | None = None  # With its radius.
+    # Set only if the points are the SVDD's own. A projection would distort its contour lines.
+    svdd: tuple[PaperDetector, float] | None = None  # The detector and the SVDD's radius.
 
 
 def true_disc(model: Model, embeddings: np.ndarray, tiled: bool) -> Disc | None:
-    """For an SVDD of two dimensions in the unit ball, whose frames are one tile each."""
+    """The SVDD's own points, without a projection.
+
+    Returns None unless the SVDD has two dimensions and curvature -1, and each frame is one tile.
+    """
     if embeddings.shape[1] != 2 or model.spec.network.curvature != -1 or tiled:
         return None
     detector = model.detector()
@@ -39,7 +42,7 @@ def true_disc(model: Model, embeddings: np.ndarray, tiled: bool) -> Disc | None:
 
 
 def hyperbolic_umap(embeddings: np.ndarray, curvature: float) -> Disc:
-    """With the paper's settings, on geodesic distances."""
+    """Runs UMAP on the geodesic distances, with the paper's settings."""
     if not 5 <= len(embeddings) <= UMAP_IMAGES:
         raise GyroscanError(f"UMAP takes 5 to {UMAP_IMAGES:,} images, not {len(embeddings):,}")
     with needs_extra("umap"):
@@ -65,7 +68,8 @@ def disc_figure(disc: Disc, groups: Sequence[str]) -> Figure:
     axes.add_patch(Circle((0, 0), 1, fill=False))
     reach = 1.02
     if disc.svdd:
-        reach = min(reach, 1.3 * float(np.abs(disc.points).max()) + 1e-6)  # Its cloud may be tiny.
+        # Zoom in, because the points may all lie very near the origin.
+        reach = min(reach, 1.3 * float(np.abs(disc.points).max()) + 1e-6)
         (detector, radius), line = disc.svdd, torch.linspace(-reach, reach, 400)
         grid = torch.stack(torch.meshgrid(line, line, indexing="xy"), -1)
         distances = detector.svdd.centres(grid).masked_fill(grid.norm(dim=-1) >= 1, torch.nan)
@@ -77,14 +81,14 @@ def disc_figure(disc: Disc, groups: Sequence[str]) -> Figure:
         for name in names
     ]
     for text in figure.legend(dots, names, loc="outside right upper").get_texts():
-        text.set_parse_math(False)  # These are folder names.
+        text.set_parse_math(False)  # Folder names may contain $.
     axes.set(xlim=(-reach, reach), ylim=(-reach, reach), title=disc.caption)
     return figure
 
 
 @torch.no_grad()
 def interpolation(model: Model, start: Photo, end: Photo) -> np.ndarray:
-    """RGB pixels: the decoded geodesic above the decoded straight line, between the two images."""
+    """Decodes two paths between the images to RGB: the geodesic above, the straight line below."""
     detector, spec = model.detector().eval(), model.spec
     if not isinstance(detector, PaperDetector):
         raise GyroscanError("only a model of --preset paper decodes to pixels")

@@ -1,4 +1,4 @@
-"""What a model keeps of its good images, so that it can be audited without their folder."""
+"""The data that a model stores about its good images, so that it can be audited without them."""
 
 import io
 import math
@@ -23,12 +23,14 @@ from models.training.job import Job
 
 TYPICAL_IMAGES, WORST_IMAGES = 16, 8
 IMAGE_PIXELS = 400_000
-FRAMES, PATCHES = 100, 200  # Whose features are kept: of a larger frame, the most unusual patches.
+# Patch features are stored for at most FRAMES frames. From each frame, the PATCHES most unusual
+# patches are stored.
+FRAMES, PATCHES = 100, 200
 
 
 @dataclass(frozen=True)
 class HeldOut:
-    """One good image, as seen by heads that were fitted without it."""
+    """The scores of one good image, from heads that were fitted without it."""
 
     image: int
     scores: dict[str, float]
@@ -65,7 +67,7 @@ def gather(
     scores: Sequence[float],
     left_out: Sequence[int],
 ) -> Arrays:
-    """Rows are the calibration images, and then those that were left out."""
+    """Builds the evidence arrays. Rows are the calibration images, then the left-out images."""
     images = [*(row.image for row in held_out), *left_out]
     folder = os.path.commonpath([file.absolute().parent for file in job.found.files])
     names = "\0".join(os.path.relpath(job.found.files[image], folder) for image in images)
@@ -76,7 +78,7 @@ def gather(
     for head in held_out[0].scores:
         kept[f"score_{head}"] = np.array([row.scores[head] for row in held_out], np.float32)
 
-    rows = [*_spread_and_worst(scores), *range(len(held_out), len(images))[:WORST_IMAGES]]
+    rows = [*_typical_and_worst(scores), *range(len(held_out), len(images))[:WORST_IMAGES]]
     kept["image_rows"] = np.array(rows)
     kept["image_sizes"] = np.array([job.found.sizes[images[row]] for row in rows])
     for index, frame in enumerate(job.frames(images[row] for row in rows)):
@@ -102,8 +104,8 @@ def gather(
     return kept | {"cells": np.array(patches)} | drift.baseline(outputs, samples, read)
 
 
-def _spread_and_worst(scores: Sequence[float]) -> list[int]:
-    """The median first, then others around it, then the worst."""
+def _typical_and_worst(scores: Sequence[float]) -> list[int]:
+    """Indices of the images to store: the median, others evenly spaced by rank, then the worst."""
     order = np.argsort(scores)
     spread = np.linspace(0, len(order) - 1, TYPICAL_IMAGES).astype(int)
     central = sorted([len(order) // 2, *spread], key=lambda rank: abs(rank - len(order) // 2))
@@ -111,7 +113,7 @@ def _spread_and_worst(scores: Sequence[float]) -> list[int]:
 
 
 def _small_copy(frame: Frame) -> np.ndarray:
-    """The bytes of a JPEG of the frame, of bounded size."""
+    """The frame as JPEG bytes, reduced to about IMAGE_PIXELS pixels if it is larger."""
     image, file = frame.image, io.BytesIO()
     scale = min(1.0, math.sqrt(IMAGE_PIXELS / (image.width * image.height)))
     size = max(1, round(image.width * scale)), max(1, round(image.height * scale))

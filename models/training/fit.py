@@ -1,4 +1,4 @@
-"""The whole fit: sample the good images, score each with heads that never saw it, calibrate."""
+"""Fits a model: samples the good images, scores them as held-out images, and calibrates."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ from models.training.screening import FOLDS, Screening
 from models.training.survey import duplicate_groups, survey
 
 CALIBRATION_IMAGES = 1000  # At most, unless the chosen rate needs more.
-NAMED = 5
+MOST_LISTED = 5  # The longest that `Fitted.most_unusual` can be.
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Fitted:
     model: Model
     copies: int  # Images that repeat another, exactly or nearly.
     suspects: list[Path]  # Left out because they look defective, worst first.
-    most_unusual: list[Path]  # Of those that stayed. They set the threshold.
+    most_unusual: list[Path]  # The highest-scoring images that were kept. They set the threshold.
 
 
 def fit(
@@ -51,7 +51,8 @@ def fit(
     progress: Progress = lambda items, label, total: items,
 ) -> Fitted:
     """A long training keeps its state in `run_folder`, and resumes from what it finds there."""
-    if preset.cross_fitted:  # Images are compared in groups, and defects may lie together.
+    # Shuffle, because `Oddness` compares images in groups and defects may be next to each other.
+    if preset.cross_fitted:
         files = [files[index] for index in np.random.default_rng(seed).permutation(len(files))]
     found = survey(progress(files, "Checking files", len(files)))
     _require_enough(len(found.files), preset)
@@ -109,7 +110,7 @@ def fit(
     self_test = fusion.self_test_scores(trained.network.raw_scores(output.arrays))
     kept["proof"] = np.array(list(self_test.values()))
 
-    highest = np.argsort(scores)[::-1][: min(NAMED, max(1, len(scores) // 5))]
+    highest = np.argsort(scores)[::-1][: min(MOST_LISTED, max(1, len(scores) // 5))]
     most_unusual = [found.files[held_out[row].image] for row in highest]
     return Fitted(Model(spec, trained.weights, kept), len(files) - distinct, left_out, most_unusual)
 

@@ -1,4 +1,4 @@
-"""What a fit works on, and what it asks of the learner for a kind of network."""
+"""The inputs of a fit, and the interface that trains each kind of network."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -46,9 +46,9 @@ class Trained:
 
 
 class Learner(Protocol):
-    """Has read every image once."""
+    """Reads every image once when it is created. It can then train on any subset of them."""
 
     thumbnails: np.ndarray
 
     def train(self, images: np.ndarray) -> Trained:
-        """A network that has seen only the images that are marked true."""
+        """Trains a network on the images for which the boolean mask `images` is true."""

@@ -1,7 +1,8 @@
-"""A first, rough ranking of the training images, which needs no fitted heads.
+"""A first, rough outlier score for the training images. It needs no fitted heads.
 
-A patch is odd if fewer than a third of the other images have one like it. Defects in up to a
-fifth of the images stay odd however alike they are, while a nearest neighbour would hide them.
+A patch is odd if fewer than a third of the other images have a similar patch. This finds defects in
+up to a fifth of the images, even if the defects are alike. With a plain nearest-neighbour distance,
+similar defects would hide each other.
 """
 
 import math
@@ -15,14 +16,16 @@ from models.numerics.dense import product
 from models.numerics.linear import farthest_points, spectrum
 from models.training.survey import duplicate_groups
 
-GROUP = 100  # Images that are compared with each other. So time grows in step with their number.
-PATCHES = 200  # Of one image: the most varied ones, if it has more.
+GROUP = 100  # Images are compared within groups of this size, so that the time grows linearly.
+PATCHES = 200  # The most patches kept per image. The most varied ones are chosen.
 FEATURES = 256
-COMMON = 1 / 3  # Well above a fifth, as one group may by chance get more than its share of defects.
+# A patch is normal if this share of the images has a similar one. It is well above a fifth, because
+# one group may get more defects than the others by chance.
+COMMON_SHARE = 1 / 3
 
 
 class Oddness:
-    """Takes the images one after the other. They must come in random order."""
+    """Takes the images one at a time. They must come in random order."""
 
     def __init__(self, images: int) -> None:
         self._group_sizes = [
@@ -31,7 +34,7 @@ class Oddness:
         self._tiles: list[Tensor] = []
         self._images: list[Tensor] = []
         self._thumbnails: list[np.ndarray] = []
-        self.scores: list[float] = []  # For each image. The median one has 1.
+        self.scores: list[float] = []  # One per image, scaled so that the median of a group is 1.
 
     def add_tile(self, patches: Tensor) -> None:
         self._tiles.append(patches)
@@ -60,19 +63,20 @@ def _scores(images: list[Tensor], copies: np.ndarray) -> np.ndarray:
     points = product(patches, axes * variances[:, None] ** -0.25)
     norms = points.square().sum(1)
 
-    def gaps(own: Tensor) -> Tensor:
-        """[patches, images]: from each patch to the nearest one in each image."""
+    def nearest_distances(own: Tensor) -> Tensor:
+        """[patches, images]: the distance from each patch to the nearest patch of each image."""
         squares = (norms - 2 * product(own, points)).unflatten(1, (len(images), most)).amin(2)
         return (squares + own.square().sum(1, keepdim=True)).clamp_min(0).sqrt()
 
-    distances = torch.stack([gaps(own) for own in points.split(most)])
+    distances = torch.stack([nearest_distances(own) for own in points.split(most)])
     distances.masked_fill_(torch.from_numpy(copies[:, None] == copies)[:, None], distances.max())
-    first = _peaks(distances.kthvalue(1 + int(COMMON * len(images)), 2).values)
-    # The nearest patch is a finer measure, once the images that may be defects are out of reach.
-    usual = first.argsort()[: math.ceil((1 - COMMON) * len(images))]
-    return _peaks(distances[:, :, usual].amin(2)).numpy()
+    first = _image_scores(distances.kthvalue(1 + int(COMMON_SHARE * len(images)), 2).values)
+    # Second pass: the nearest-neighbour distance is more precise. It uses only the most normal
+    # images as neighbours, so that defects cannot match each other.
+    usual = first.argsort()[: math.ceil((1 - COMMON_SHARE) * len(images))]
+    return _image_scores(distances[:, :, usual].amin(2)).numpy()
 
 
-def _peaks(maps: Tensor) -> Tensor:
+def _image_scores(maps: Tensor) -> Tensor:
     worst = maps.topk(min(PEAK_PATCHES, maps.shape[1]), 1).values.mean(1)
     return worst - BACKGROUND * maps.median(1).values

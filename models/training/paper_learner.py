@@ -23,7 +23,7 @@ from models.training.runs import Run
 from models.training.sampling import Collector, Quota
 
 TILES = 8000  # At most this many are kept in memory.
-RATE = 1e-4
+LEARNING_RATE = 1e-4
 SVDD_DECAY = 2 * 5e-7  # The gradient of equation 4's λ‖w‖².
 
 
@@ -36,7 +36,8 @@ class Schedule:
     look_ahead: int = 80
     batch: int = 128
     first_beta: float = 0.01
-    kappa: float = 0.1  # The root mean square error, of pixels from 0 to 1, that β steers towards.
+    # β is adjusted to reach this root mean square error, for pixels from 0 to 1.
+    kappa: float = 0.1
     nu: float = 5.0
 
     @classmethod
@@ -78,7 +79,7 @@ class Annealed(nn.Module):
         return -self.vae.bound(error, z, posterior, self.beta.item()).mean()
 
     def anneal(self, error: float) -> None:
-        """Equation 30, mended: once the error has reached κ², β ← β exp(ν (κ² - error))."""
+        """Equation 30, corrected: once the error has reached κ², β ← β exp(ν (κ² - error))."""
         slack = self._schedule.kappa**2 - error
         if slack >= 0 or self.annealing:
             self.annealing.fill_(1)
@@ -118,7 +119,7 @@ class PaperLearner:
         return Trained(self._network, detector.cpu().state_dict())
 
     def _batches(self, tiles: Tensor) -> list[Tensor]:
-        """Of nearly equal size, since batch norm cannot work on a last one of a single tile."""
+        """Random batches of nearly equal size, since batch norm fails on a batch of one tile."""
         return list(
             torch.randperm(len(tiles)).tensor_split(math.ceil(len(tiles) / self._schedule.batch))
         )
@@ -132,7 +133,7 @@ class PaperLearner:
             [output(as_input(part.to(self._device))) for part in tiles.split(self._schedule.batch)]
         )
 
-    def _descend(
+    def _train_phase(
         self,
         phase: str,
         module: nn.Module,
@@ -142,14 +143,15 @@ class PaperLearner:
         decay: float = 0.0,
         should_stop: Callable[[int], bool] = lambda epoch: False,
     ) -> None:
-        """An epoch for each rate."""
+        """Trains one epoch for each learning rate in `rates`. Resumes from a saved state."""
         parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        optimiser = geoopt().optim.RiemannianAdam(parameters, RATE, weight_decay=decay)
+        optimiser = geoopt().optim.RiemannianAdam(parameters, LEARNING_RATE, weight_decay=decay)
         folder = self._job.run_folder
         run = Run(folder and folder / f"{phase}.safetensors", self._identity, module, optimiser)
         epochs = range(run.resume(), len(rates))
         for epoch in self._job.progress(epochs, f"Training the {phase}", len(epochs)):
-            torch.manual_seed(self._job.seed * 10_000 + epoch)  # The same batches after resuming.
+            # Seed each epoch, so that a resumed run gets the same batches.
+            torch.manual_seed(self._job.seed * 10_000 + epoch)
             optimiser.param_groups[0]["lr"] = rates[epoch]
             module.train()
             for batch in self._batches(tiles):
@@ -162,8 +164,10 @@ class PaperLearner:
         run.save(len(rates), now=True)
 
     @torch.no_grad()
-    def _settle(self, module: nn.Module, output: Callable[[Tensor], object], tiles: Tensor) -> None:
-        """Measures the batch norms afresh: after a short training their running means lag."""
+    def _refresh_batch_norm(
+        self, module: nn.Module, output: Callable[[Tensor], object], tiles: Tensor
+    ) -> None:
+        """Recomputes the batch norm statistics, which lag behind after a short training."""
         for norm in module.train().modules():
             if isinstance(norm, nn.BatchNorm2d):
                 norm.reset_running_stats()
@@ -172,18 +176,18 @@ class PaperLearner:
             output(as_input(part.to(self._device)))
 
     def _train_vae(self, vae: SPVAE, tiles: Tensor) -> None:
-        watched, tiles = tiles.tensor_split([max(1, len(tiles) // 10)])
+        validation, tiles = tiles.tensor_split([max(1, len(tiles) // 10)])
         annealed = Annealed(vae, self._schedule).to(self._device)
         vae.gyroplane.point = vae.space.attach(vae.gyroplane.point)
 
         def should_stop(epoch: int) -> bool:
-            elbo = self._evaluated(vae, lambda x: vae.elbo(x, beta=1), watched)
+            elbo = self._evaluated(vae, lambda x: vae.elbo(x, beta=1), validation)
             return annealed.should_stop(epoch, -elbo.mean().item())
 
-        rates = [RATE] * self._schedule.vae_epochs
-        self._descend("SP-VAE", annealed, annealed.loss, tiles, rates, should_stop=should_stop)
+        rates = [LEARNING_RATE] * self._schedule.vae_epochs
+        self._train_phase("SP-VAE", annealed, annealed.loss, tiles, rates, should_stop=should_stop)
         vae.load_state_dict(annealed.best.state_dict())
-        self._settle(vae, vae, tiles)
+        self._refresh_batch_norm(vae, vae, tiles)
 
     def _train_svdd(self, svdd: SVDD, tiles: Tensor) -> None:
         torch.manual_seed(self._job.seed)
@@ -193,20 +197,23 @@ class PaperLearner:
         def reconstruction(x: Tensor) -> Tensor:
             return (decoder(svdd.space.log0(svdd.embed(x))) - x).square().flatten(1).sum(1).mean()
 
-        def rates(epochs: int, fast: float) -> list[float]:
-            return [RATE if epoch < fast * epochs else RATE / 10 for epoch in range(epochs)]
+        def rates(epochs: int, high_rate_share: float) -> list[float]:
+            return [
+                LEARNING_RATE if epoch < high_rate_share * epochs else LEARNING_RATE / 10
+                for epoch in range(epochs)
+            ]
 
         schedule = self._schedule
-        self._descend(
+        self._train_phase(
             "autoencoder",
             autoencoder,
             reconstruction,
             tiles,
             rates(schedule.autoencoder_epochs, 250 / 350),
         )
-        self._settle(svdd, svdd.embed, tiles)
+        self._refresh_batch_norm(svdd, svdd.embed, tiles)
         svdd.centres.place(svdd.space.barycentre(self._evaluated(svdd, svdd.embed, tiles))[None])
-        self._descend(
+        self._train_phase(
             "SVDD", svdd, svdd.loss, tiles, rates(schedule.svdd_epochs, 50 / 150), SVDD_DECAY
         )
-        self._settle(svdd, svdd.embed, tiles)
+        self._refresh_batch_norm(svdd, svdd.embed, tiles)

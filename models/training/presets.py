@@ -1,4 +1,4 @@
-"""The trades between accuracy and time that `fit` offers."""
+"""The presets of `fit`. Each is a trade-off between accuracy and time."""
 
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self

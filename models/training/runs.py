@@ -1,4 +1,4 @@
-"""A long training's state on disk, so that it can be stopped and resumed."""
+"""Saves the state of a long training to disk, so that it can be stopped and resumed."""
 
 import time
 from pathlib import Path
@@ -14,7 +14,7 @@ SAVE_SECONDS = 60
 
 
 class Run:
-    """One phase's module and optimiser. Whatever else must survive is a buffer of the module."""
+    """Saves one phase's module and optimiser. Any other state must be a buffer of the module."""
 
     def __init__(
         self, file: Path | None, identity: str, module: nn.Module, optimiser: torch.optim.Optimizer
@@ -24,12 +24,12 @@ class Run:
         self._saved = time.monotonic()
 
     def resume(self) -> int:
-        """The number of epochs that are already done."""
+        """Loads the saved state, if there is one. Returns the number of finished epochs."""
         if not (self._file and self._file.exists()):
             return 0
         with safe_open(self._file, "pt") as opened:
-            notes = opened.metadata()
-        if notes["identity"] != self._identity:
+            metadata = opened.metadata()
+        if metadata["identity"] != self._identity:
             raise GyroscanError("the fit to resume had other images or options")
         tensors = load_file(self._file)
         self._module.load_state_dict(
@@ -42,7 +42,7 @@ class Run:
                 tensor.item() if key == "step" else tensor
             )
         self._optimiser.load_state_dict(state)
-        return int(notes["epochs"])
+        return int(metadata["epochs"])
 
     def save(self, epochs: int, now: bool = False) -> None:
         if not self._file or not (now or time.monotonic() > self._saved + SAVE_SECONDS):
@@ -51,10 +51,12 @@ class Run:
         for index, entries in self._optimiser.state_dict()["state"].items():
             tensors |= {f"{index}/{key}": torch.as_tensor(value) for key, value in entries.items()}
         self._file.parent.mkdir(parents=True, exist_ok=True)
-        partial, notes = (
+        partial, metadata = (
             self._file.with_suffix(".partial"),
             {"identity": self._identity, "epochs": str(epochs)},
         )
-        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, partial, notes)
+        save_file(
+            {name: tensor.contiguous() for name, tensor in tensors.items()}, partial, metadata
+        )
         partial.replace(self._file)
         self._saved = time.monotonic()

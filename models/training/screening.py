@@ -1,7 +1,7 @@
-"""Scores each training image with heads that never saw it, and finds the defects among them.
+"""Gives each training image a held-out score, and finds the defects among the images.
 
-Defects in the training folder do two harms. They raise the threshold, and they teach the heads
-that their like is good, so that similar defects also hide each other here.
+Defects in the training folder cause two problems. They raise the threshold. And the heads learn
+them as good, so similar defects also get low held-out scores and hide each other.
 """
 
 import math
@@ -18,66 +18,79 @@ from models.training.job import Job, Learner, Trained
 
 FOLDS = 4
 ROUNDS = 3
-TRUSTED = 0.75  # This share of the images, the most usual ones, is taken to be good.
-# Heights, in deviations above the median image.
-FAR = 7.0  # A defect, or so rare that the threshold must not follow it.
-SUSPECT = 3.8  # The limit in a folder that is known to hold defects.
-# It is known, if several images pass one of these heights, and more than this share of them all.
-USUAL_SHARES = {SUSPECT: 0.12, 5.0: 0.07}
-GAP = 1.4
-LEAST_SPREAD = 0.8  # Of the score, which is in deviations already. Few images may show less.
+TRUSTED_SHARE = 0.75  # This share of the images, the most normal ones, is assumed to be good.
+# The limits below are z-scores: standard deviations above the median image.
+OUTLIER_Z = 7.0  # A defect, or an image so rare that it must not raise the threshold.
+CONTAMINATED_Z = 3.8  # The stricter limit for a contaminated folder: one that holds many defects.
+# A folder is contaminated if, for one of these z-scores, more than the given share of its images
+# (and more than one image) is above it.
+USUAL_SHARES = {CONTAMINATED_Z: 0.12, 5.0: 0.07}
+GAP_RATIO = 1.4  # Two z-scores are clearly apart if one is this many times the other.
+# A lower bound for the standard deviation of the scores. They are standardised already, but a small
+# set of images may vary less by chance.
+LEAST_SPREAD = 0.8
 
 
 @dataclass(frozen=True)
 class Screened:
     good: list[HeldOut]  # One for each group of near-copies, up to the limit.
     suspects: list[int]  # Images that look defective, worst first.
-    trained: Trained  # Of the last fold.
+    trained: Trained  # The network of the last fold.
 
 
 class Screening:
     def __init__(self, job: Job, learner: Learner, groups: np.ndarray, most: int) -> None:
-        """At most `most` groups of near-copies are calibrated on. A group stays in one fold."""
+        """Calibrates on at most `most` groups of near-copies. A group stays in one fold."""
         self._job, self._learner = job, learner
         self._group = np.random.default_rng(job.seed).permutation(groups.max() + 1)[groups]
-        self._firsts = np.unique(self._group, return_index=True)[1]  # Each stands for its group.
+        # The first image of each group represents the group.
+        self._firsts = np.unique(self._group, return_index=True)[1]
         self._sample = self._firsts[:most].tolist()
 
     def one_fold(self, keep_outliers: bool) -> Screened:
-        """For a network that takes hours to train. Only the held-out quarter is checked."""
+        """Trains once and checks only the held-out quarter, for networks that train slowly."""
         trained, rows = self._held_out(self._group % FOLDS != 0, self._sample)
-        heights = _Scale(trained.network.recipe, rows).heights(rows)
-        return self._result(rows, {} if keep_outliers else _above(heights, FAR), trained)
+        z_scores = _RobustScale(trained.network.recipe, rows).z_scores(rows)
+        return self._result(rows, {} if keep_outliers else _above(z_scores, OUTLIER_Z), trained)
 
     def every_fold(self, keep_outliers: bool, oddness: np.ndarray) -> Screened:
-        """`oddness` is higher for images that are less like the others."""
+        """Cross-fits all folds. `oddness` is higher for images that are unlike the others."""
         if keep_outliers:
             trained, rows = self._cross_fit(self._sample, distrusted=())
             return self._result(rows, {}, trained)
         oddness = oddness[self._firsts]
-        odd = self._firsts[oddness.argsort()[math.ceil(TRUSTED * len(oddness)) :]].tolist()
+        odd = self._firsts[oddness.argsort()[math.ceil(TRUSTED_SHARE * len(oddness)) :]].tolist()
         images = sorted({*self._sample, *odd})
         trained, rows = self._cross_fit(images, distrusted=())
-        scale = _Scale(trained.network.recipe, self._sampled(rows))
-        heights = scale.heights(rows)
-        # Heads that have seen none of the odd images show the defects that hide each other.
-        unhidden = scale.heights(self._held_out(~self._with_copies(odd), odd)[1])
+        scale = _RobustScale(trained.network.recipe, self._sampled(rows))
+        z_scores = scale.z_scores(rows)
+        # Score the odd images with heads fitted on none of them. Similar defects then cannot hide
+        # each other.
+        odd_z_scores = scale.z_scores(self._held_out(~self._with_copies(odd), odd)[1])
 
-        many = _too_many_high(heights | unhidden, self._sample)
-        new = _above(heights | unhidden, SUSPECT) if many else _above_a_gap(unhidden)
-        suspects = _above(heights, FAR) | new
+        contaminated = _is_contaminated(z_scores | odd_z_scores, self._sample)
+        new = (
+            _above(z_scores | odd_z_scores, CONTAMINATED_Z)
+            if contaminated
+            else _above_a_gap(odd_z_scores)
+        )
+        suspects = _above(z_scores, OUTLIER_Z) | new
         distrusted: set[int] = set()
         for _ in range(ROUNDS - 1):
-            # A stray defect hardly changes the others' scores, so it is not worth a new round.
+            # A few defects hardly change the other scores, so they do not need another round.
             if len(suspects.keys() - distrusted) <= len(self._firsts) // 50:
                 break
             distrusted = set(suspects)
             trained, rows = self._cross_fit(images, distrusted)
-            heights = _Scale(trained.network.recipe, self._sampled(rows)).heights(rows)
-            many = many or _too_many_high(heights, self._sample)
-            # A suspect is cleared only if it comes well down.
-            still = _above({image: heights[image] for image in distrusted}, FAR / GAP)
-            suspects = _above(heights, SUSPECT if many else FAR) | still
+            z_scores = _RobustScale(trained.network.recipe, self._sampled(rows)).z_scores(rows)
+            contaminated = contaminated or _is_contaminated(z_scores, self._sample)
+            # An image stays a suspect unless its z-score falls well below the outlier limit.
+            still_suspect = _above(
+                {image: z_scores[image] for image in distrusted}, OUTLIER_Z / GAP_RATIO
+            )
+            suspects = (
+                _above(z_scores, CONTAMINATED_Z if contaminated else OUTLIER_Z) | still_suspect
+            )
         return self._result(rows, suspects, trained)
 
     def _cross_fit(
@@ -111,8 +124,8 @@ class Screening:
         return Screened([r for r in self._sampled(rows) if r.image not in suspects], copies, last)
 
 
-class _Scale:
-    """Measures scores by the most usual images alone, so that defects cannot stretch it."""
+class _RobustScale:
+    """Converts scores to z-scores. Only the most normal images set the scale, not the defects."""
 
     def __init__(self, recipe: Recipe, rows: Sequence[HeldOut]) -> None:
         self._medians = {
@@ -122,36 +135,38 @@ class _Scale:
         usual = list(rows)
         for _ in range(3):
             self._fusion = HeldOut.fusion(recipe, [self._logarithmic(row) for row in usual])
-            usual = sorted(rows, key=self._score)[: math.ceil(TRUSTED * len(rows))]
+            usual = sorted(rows, key=self._score)[: math.ceil(TRUSTED_SHARE * len(rows))]
         low, self._median = np.quantile([self._score(row) for row in rows], [0.1, 0.5])
-        # For a normal law, these two quantiles lie two deviations apart.
+        # In a normal distribution, the 10% and 75% quantiles are two standard deviations apart.
         self._spread = max((self._score(usual[-1]) - low) / 2, LEAST_SPREAD)
 
     def _logarithmic(self, row: HeldOut) -> HeldOut:
-        """Scores are distances, with a long tail where good parts vary much. This shortens it."""
+        """Takes logarithms to shorten the long tail that scores have if good parts vary much."""
         ratios = {head: max(row.scores[head] / m, 0.1) for head, m in self._medians.items()}
         return replace(row, scores={head: 1 + math.log(ratio) for head, ratio in ratios.items()})
 
     def _score(self, row: HeldOut) -> float:
         return self._fusion.fuse(self._logarithmic(row).scores)
 
-    def heights(self, rows: Sequence[HeldOut]) -> dict[int, float]:
+    def z_scores(self, rows: Sequence[HeldOut]) -> dict[int, float]:
         return {row.image: (self._score(row) - self._median) / self._spread for row in rows}
 
 
-def _above(heights: dict[int, float], limit: float) -> dict[int, float]:
-    return {image: height for image, height in heights.items() if height > limit}
+def _above(z_scores: dict[int, float], limit: float) -> dict[int, float]:
+    return {image: z for image, z in z_scores.items() if z > limit}
 
 
-def _above_a_gap(heights: dict[int, float]) -> dict[int, float]:
-    """A far group that stands apart. A long tail without a gap is the product's own variety."""
-    rising = sorted([0.0, *heights.values()])
+def _above_a_gap(z_scores: dict[int, float]) -> dict[int, float]:
+    """The outliers that a gap separates from the rest. A tail with no gap is normal variation."""
+    rising = sorted([0.0, *z_scores.values()])
     steps = pairwise(rising)
-    return _above(heights, next((a for a, b in steps if b > max(FAR, GAP * a)), math.inf))
+    return _above(
+        z_scores, next((a for a, b in steps if b > max(OUTLIER_Z, GAP_RATIO * a)), math.inf)
+    )
 
 
-def _too_many_high(heights: dict[int, float], sample: Sequence[int]) -> bool:
+def _is_contaminated(z_scores: dict[int, float], sample: Sequence[int]) -> bool:
     return any(
-        sum(heights[image] > height for image in sample) > max(1, share * len(sample))
-        for height, share in USUAL_SHARES.items()
+        sum(z_scores[image] > z for image in sample) > max(1, share * len(sample))
+        for z, share in USUAL_SHARES.items()
     )

@@ -1,4 +1,4 @@
-"""A first look at the training files, before any slow work: faults, bit depth and duplicates."""
+"""Checks the training files before any slow work, and finds their bit depth and duplicates."""
 
 import hashlib
 from collections.abc import Iterable
@@ -41,23 +41,26 @@ def survey(files: Iterable[Path]) -> Survey:
 
 
 def duplicate_groups(thumbnails: np.ndarray) -> np.ndarray:
-    """A number for each image, shared by near-copies: the same shot saved again, or a burst.
+    """A group number for each image. Near-copies, such as a re-saved shot or a burst, share one.
 
-    Near-copies are alike in absolute terms, and far more alike than either is to its other
-    neighbours. The first alone would join all well-aligned parts, the second a rare variant.
+    Two images are near-copies if their thumbnails are close, and also much closer than their other
+    neighbours. The first test alone would join all well-aligned parts. The second alone would join
+    the images of a rare variant.
     """
     count = len(thumbnails)
     points = (thumbnails - thumbnails.mean(0, dtype=np.float32)).reshape(count, -1)
     norms, rank = (points * points).sum(1), min(NEIGHBOURS, count - 1)
-    neighbours, gaps = np.empty((count, rank + 1), int), np.empty((count, rank + 1))
+    neighbours, distances = np.empty((count, rank + 1), int), np.empty((count, rank + 1))
     for start in range(0, count, 256):
         rows = slice(start, start + 256)
         squares = norms[rows, None] + norms - 2 * points[rows] @ points.T
         neighbours[rows] = squares.argpartition(rank, 1)[:, : rank + 1]
         nearest = np.take_along_axis(squares, neighbours[rows], 1)
-        gaps[rows] = np.sqrt(nearest.clip(0) / points.shape[1])  # In grey levels.
-    usual = gaps.max(1)
-    close = (gaps < 0.3 * np.minimum(usual[:, None], usual[neighbours])) & (gaps < 2) | (gaps < 0.1)
+        distances[rows] = np.sqrt(nearest.clip(0) / points.shape[1])  # In grey levels.
+    usual = distances.max(1)
+    close = (distances < 0.3 * np.minimum(usual[:, None], usual[neighbours])) & (distances < 2) | (
+        distances < 0.1
+    )
     links = coo_array(
         (np.ones(close.sum()), (close.nonzero()[0], neighbours[close])), (count, count)
     )

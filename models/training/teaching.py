@@ -19,8 +19,8 @@ from models.scoring.calibration import location_and_spread
 from models.scoring.result import Inspection
 from models.storage.model import Model
 
-UNUSUAL = 0.3  # Heat from which a good lesson's patch becomes a centre.
-MOST_PATCHES = 64  # Of one good lesson.
+UNUSUAL_HEAT = 0.3  # In a good lesson, the patches with more heat than this become centres.
+MOST_PATCHES = 64  # The most patches that one good lesson adds.
 MOST_BYTES = 256 * 2**20
 
 
@@ -29,7 +29,7 @@ class Lesson:
     name: str
     image: bytes
     bad: bool
-    mask: np.ndarray | None = None  # Where the defect is, if the model cannot tell.
+    mask: np.ndarray | None = None  # Marks the defect, for when the model cannot locate it.
 
 
 def _stored_mask(file: np.ndarray | None) -> np.ndarray | None:
@@ -61,7 +61,10 @@ def lessons_of(model: Model) -> list[Lesson]:
 def teach(
     model: Model, new: Sequence[Lesson], device: str = "auto"
 ) -> tuple[Model, list[Inspection]]:
-    """The corrected model, and its results on the new lessons. Every lesson so far must hold."""
+    """Returns the corrected model, and its results on the new lessons.
+
+    Raises an error if the corrected model gets any lesson wrong, old or new.
+    """
     detector, lessons = model.detector(), [*lessons_of(model), *new]
     if not isinstance(detector, FeatureDetector):
         raise GyroscanError("a model of --preset paper cannot be taught: fit it again")
@@ -105,7 +108,7 @@ def teach(
     return replace(taught, evidence=evidence), results[-len(new) :]
 
 
-def _on_grid(heat: np.ndarray, features: np.ndarray) -> np.ndarray:
+def _per_patch(heat: np.ndarray, features: np.ndarray) -> np.ndarray:
     return cv2.resize(heat, features.shape[1::-1], interpolation=cv2.INTER_AREA).ravel()
 
 
@@ -115,8 +118,10 @@ def _learn_good(detector: FeatureDetector, result: Inspection, heat: np.ndarray)
 
     def unusual_patches(head: str | None) -> Tensor:
         features = arrays[f"{head}_features" if head else "features"]
-        patches = _on_grid(heat, features)
-        chosen = np.argsort(-patches)[: np.clip((patches > UNUSUAL).sum(), 4, MOST_PATCHES)]
+        patch_heat = _per_patch(heat, features)
+        chosen = np.argsort(-patch_heat)[
+            : np.clip((patch_heat > UNUSUAL_HEAT).sum(), 4, MOST_PATCHES)
+        ]
         return torch.from_numpy(features).flatten(0, 1)[chosen]
 
     frame = FrameFeatures(*(torch.from_numpy(arrays[name])[None] for name in ("grid", "token")))
@@ -127,13 +132,13 @@ def _learn_good(detector: FeatureDetector, result: Inspection, heat: np.ndarray)
 def _defect(result: Inspection, heat: np.ndarray, mask: np.ndarray | None) -> Tensor:
     """The features of the most unusual patch, within the mask if there is one."""
     features = result.output.arrays["features"]
-    patches = _on_grid(heat, features)
+    patch_heat = _per_patch(heat, features)
     if mask is not None:
         if mask.shape != (result.mask.height, result.mask.width) or not mask.any():
             raise GyroscanError("its mask must be of the same size, and white on the defect")
-        cover = _on_grid(mask.astype(np.float32), features)
-        patches = np.where(cover >= cover.max() / 2, patches, -np.inf)
-    return torch.from_numpy(features).flatten(0, 1)[patches.argmax()]
+        cover = _per_patch(mask.astype(np.float32), features)
+        patch_heat = np.where(cover >= cover.max() / 2, patch_heat, -np.inf)
+    return torch.from_numpy(features).flatten(0, 1)[patch_heat.argmax()]
 
 
 def _with_weights(model: Model, detector: FeatureDetector) -> Model:
@@ -170,7 +175,7 @@ def _with_defects(model: Model, defects: Tensor) -> Model:
         scales=spec.fusion.scales | {name: location_and_spread(peaks)},
         floors=spec.fusion.floors | {name: maps.median().item()},
     )
-    # Calibration images whose patches were not kept take the scores of those that were, in turn.
+    # Not every calibration image has stored patches. The others reuse these scores in rotation.
     column = np.resize(peaks, len(spec.calibration.scores))
     column[model.evidence["cell_rows"]] = peaks
     spec, evidence = replace(model.spec, fusion=fusion), model.evidence | {f"score_{name}": column}

@@ -1,1 +1,1 @@
-"""The commissioning report: what a model can be trusted with."""
+"""The commissioning report, which shows what a model detects and where its limits are."""

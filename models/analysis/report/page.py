@@ -1,4 +1,4 @@
-"""Gathers the findings, and writes them as one page that needs no other file."""
+"""Collects the report's results, and renders them as one self-contained HTML page."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +22,8 @@ from models.storage.model import Model
 
 TRIED_IMAGES = 8
 MISTAKES = 6
-SUSPECT = 3.5
+# Training images above this score are shown, even if they are below the threshold.
+SUSPECT_SCORE = 3.5
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,8 @@ def _pixels(image: bytes, model: Model) -> np.ndarray:
     return np.asarray(Photo(image).decode(model.spec.levels).convert("RGB"))
 
 
-def _kept(model: Model, index: int) -> np.ndarray:
-    """A stored training image, back at the size that it had."""
+def _stored_image(model: Model, index: int) -> np.ndarray:
+    """A stored training image, resized to its original size."""
     image = Photo(model.evidence[f"image_{index}"].tobytes()).decode().convert("RGB")
     return np.asarray(image.resize(model.evidence["image_sizes"][index].tolist()))
 
@@ -62,10 +63,10 @@ def _suspects(model: Model) -> list[dict[str, Any]]:
         {
             "name": names[row],
             "score": scores[row] if row < len(scores) else None,
-            "picture": charts.photo(_kept(model, index)[..., ::-1]),
+            "picture": charts.photo(_stored_image(model, index)[..., ::-1]),
         }
         for index, row in enumerate(evidence["image_rows"].tolist())
-        if row >= len(scores) or scores[row] > min(model.spec.threshold, SUSPECT)
+        if row >= len(scores) or scores[row] > min(model.spec.threshold, SUSPECT_SCORE)
     ]
     return sorted(found, key=lambda suspect: -(suspect["score"] or np.inf))
 
@@ -121,7 +122,7 @@ def render(
     unseen = [row.item.file for row in good if row.passed][:TRIED_IMAGES]
     ordinary = np.flatnonzero(model.evidence["image_rows"] < len(spec.calibration.scores))
     images = [_pixels(file.read_bytes(), model) for file in unseen]
-    images = images or [_kept(model, index) for index in ordinary[:TRIED_IMAGES]]
+    images = images or [_stored_image(model, index) for index in ordinary[:TRIED_IMAGES]]
     passing = next((p for p in images if inspector.inspect_pixels(p).verdict == "pass"), None)
     spots = [] if passing is None else probes.spots(inspector, passing)
 

@@ -1,4 +1,4 @@
-"""Experiments on good images: how small a defect is found, and how much disturbance passes."""
+"""Tests on good images: the smallest defect that is found, and the disturbances that still pass."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -11,8 +11,8 @@ import numpy as np
 from models.images.disturbances import lit, moved
 from models.inspector import Inspector
 
-PLACES = 5  # Along each side.
-SIZES = (0.125, 0.25, 0.5, 1, 2, 4, 8)  # Of the size that the model's patches are meant for.
+PLACES = 5  # Test spots lie on a grid of PLACES x PLACES positions.
+SIZES = (0.125, 0.25, 0.5, 1, 2, 4, 8)  # Spot diameters, as multiples of `Plan.smallest_defect`.
 CONTRAST = 90
 
 TRIALS: dict[str, dict[str, Callable[[np.ndarray], np.ndarray]]] = {
@@ -30,7 +30,7 @@ TRIALS: dict[str, dict[str, Callable[[np.ndarray], np.ndarray]]] = {
 class Spot:
     x: int
     y: int
-    smallest: int | None  # The diameter from which a spot here is found; None if none is.
+    smallest: int | None  # The smallest diameter that is found here, or None if no spot is found.
 
 
 def _finds(inspector: Inspector, pixels: np.ndarray, x: int, y: int, diameter: int) -> bool:
@@ -45,7 +45,7 @@ def _finds(inspector: Inspector, pixels: np.ndarray, x: int, y: int, diameter: i
 
 
 def spots(inspector: Inspector, pixels: np.ndarray) -> list[Spot]:
-    """At each place, by bisection, the smallest round spot that is rejected and marked."""
+    """Finds by bisection, at each position, the smallest spot that is rejected and masked."""
     height, width = pixels.shape[:2]
     usual = inspector.spec.tiling.plan(width, height).smallest_defect
     sizes = sorted({max(1, round(usual * share)) for share in SIZES})
