@@ -20,7 +20,7 @@ from PIL import Image
 
 from loadtests.load import Client, Reply, back_to_back, summary, unseen
 from loadtests.records import record, run_peer
-from loadtests.rig import metric
+from loadtests.speed import batching_totals
 from models.images.photo import Photo
 from models.images.synthetic import flange
 from models.inspector import Inspector
@@ -96,9 +96,7 @@ class Bench:
                 with multiprocessing.get_context("fork").Pool(processes) as pool:
                     jobs = [(service.port, self.files, connections)] * processes
                     replies = [reply for part in pool.starmap(send, jobs) for reply in part]
-                tiles, batches = (
-                    metric(service, f"gyroscan_batch_size_{part}") for part in ("sum", "count")
-                )
+                tiles, batches, _ = batching_totals(service)
             result = summary(replies) | {"mean_batch": tiles / batches}
             record("gpu", ["http", f"{workers} workers, {processes * connections} clients"], result)
 

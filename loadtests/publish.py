@@ -135,7 +135,10 @@ def listing(
 ) -> Callable[[], str]:
     return lambda: table(
         [first, *columns.values()],
-        ([label, *(row[key] for key in columns)] for label, row in read(file)[section].items()),
+        (
+            [label, *(row.get(key, "") for key in columns)]
+            for label, row in read(file)[section].items()
+        ),
     )
 
 
@@ -226,8 +229,17 @@ TABLES: dict[str, Callable[[], str]] = {
     "load": listing(
         "load",
         "Clients or rate",
-        {"p50_ms": "p50, ms", "p99_ms": "p99, ms", "per_second": "Frames a second"},
+        {
+            "p50_ms": "p50, ms",
+            "p99_ms": "p99, ms",
+            "per_second": "Frames a second",
+            "mean_batch": "Mean batch",
+            "queue_ms": "Wait for a batch, ms",
+            "refused": "Refused at once",
+            "late": "Late",
+        },
     ),
+    "clients": listing("clients", "p50, ms", {"miss_ms": "Cache miss", "hit_ms": "Cache hit"}),
     "sizes": listing(
         "sizes",
         "p50, ms",

@@ -11,24 +11,29 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from itertools import cycle, islice, repeat
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from timeit import timeit
 from typing import Any
 
+import bentoml
 import numpy as np
 import torch
 from PIL import Image
 from torch.utils.flop_counter import FlopCounterMode
 
-from loadtests.load import Client, at_rate, back_to_back, summary, unseen
+from loadtests.load import Client, Reply, at_rate, back_to_back, summary, unseen
 from loadtests.records import WORK, processor, record, run_peer
 from loadtests.rig import RedisServer, memory_mib, metric
 from models.numerics import dense
 from models.runners.base import inputs
 from models.runners.cpu import CpuRunner
+from models.scoring.rules import Rules
+from models.training.fit import fit
 from models.training.presets import PRESETS
 from service.launch import Served, served
 from service.store import Store
@@ -112,27 +117,80 @@ class Bench:
         record("speed", ["machine"], processor())
 
     def load(self) -> None:
-        start = time.perf_counter()
+        frames, start = unseen(self.images), time.perf_counter()
+
+        def measure(label: str, service: Served, send: Callable[[Client], list[Reply]]) -> None:
+            before = batching_totals(service)
+            replies = send(Client(service.port))
+            tiles, batches, waited = batching_totals(service) - before
+            codes = Counter(r.json()["error"]["code"] for r in replies if r.status != 200)
+            row = summary([reply for reply in replies if reply.status == 200])
+            row |= {"refused": codes["overloaded"], "late": codes["deadline_passed"]}
+            row |= (
+                {"mean_batch": tiles / batches, "queue_ms": 1000 * waited / tiles} if tiles else {}
+            )
+            record("speed", ["load", label], row)
+
         with self.serving("balanced") as service:
             ready = time.perf_counter() - start
-            client, frames = Client(service.port), unseen(self.images)
-            for clients in (1, 4, 16, 64):
-                result = summary(back_to_back(client, frames, clients, 4))
-                record("speed", ["load", f"{clients} back to back"], result)
-            after = summary(back_to_back(client, islice(frames, 10), 1, 4))
-            record("speed", ["load", "1, the ten after that burst"], after)
-            for rate in (10, 30):
-                record(
-                    "speed", ["load", f"{rate} a second"], summary(at_rate(client, frames, rate, 6))
-                )
+            for n in (1, 4, 16, 64):
+                measure(f"{n} back to back", service, lambda c, n=n: back_to_back(c, frames, n, 4))
+            ten = islice(frames, 10)
+            measure("1, the ten after that burst", service, lambda c: back_to_back(c, ten, 1, 4))
+            for n in (10, 30):
+                measure(f"{n} a second", service, lambda c, n=n: at_rate(c, frames, n, 6))
             cost = {"seconds": ready, "peak_mib": memory_mib(service)}
             record("speed", ["commands", "serve, until ready; memory after load"], cost)
+        for ms in (100, 300):
+            with self.serving("balanced", GYROSCAN_DEADLINE_MS=str(ms)) as service:
+                label = f"100 a second, deadline {ms} ms"
+                measure(label, service, lambda c: at_rate(c, frames, 100, 6))
         with (
             RedisServer(WORK) as redis,
             self.serving("balanced", GYROSCAN_REDIS_URL=redis.url) as service,
         ):
-            record("speed", ["load", "1, Redis misses"], self.lone(service, unseen(self.images)))
-            record("speed", ["load", "1, Redis hits"], self.lone(service, cycle(self.images[:20])))
+            measure("1, Redis misses", service, lambda c: back_to_back(c, frames, 1, 3))
+            back_to_back(Client(service.port), iter(self.images), 1, 60)
+            measure("1, Redis hits", service, lambda c: back_to_back(c, cycle(self.images), 1, 3))
+
+    def clients(self) -> None:
+        """The raw route beside the BentoML API, each with a Python client."""
+        with (
+            self.serving("balanced") as service,
+            bentoml.SyncHTTPClient(service.url) as bento,
+            TemporaryDirectory() as folder,
+        ):
+            file = Path(folder, "frame.jpg")
+            calls = {
+                "`/score` with httpx": lambda: service.client.post(
+                    "/score", content=file.read_bytes()
+                ),
+                "`score` with `bentoml.SyncHTTPClient`": lambda: bento.score(image=file),
+            }
+            for label, call in calls.items():
+                times = []
+                for image in islice(unseen(self.images), 100):
+                    file.write_bytes(image)
+                    times.append([timeit(call, number=1) for _ in ("miss", "hit")])
+                miss, hit = (1000 * np.median(times, 0)).tolist()
+                record("speed", ["clients", label], {"miss_ms": miss, "hit_ms": hit})
+
+    def many_models(self) -> None:
+        """Twenty models, each fitted on 10 other images."""
+        with TemporaryDirectory() as home:
+            for index in range(20):
+                files = sorted(self.root.glob("train/good/*"))[10 * index :][:10]
+                model = fit(files, PRESETS["balanced"], Rules(), keep_outliers=True).model
+                Store(Path(home, "models")).add(f"product-{index}", model)
+            start = time.perf_counter()
+            with served([], WORK / "many.log", {"BENTOML_HOME": home}) as service:
+                seconds = time.perf_counter() - start
+                for index in range(20):
+                    route = f"/score?model=product-{index}"
+                    service.client.post(route, content=self.images[0]).raise_for_status()
+                time.sleep(1)  # The memory that loading needed is given back within a second.
+                cost = {"seconds": seconds, "peak_mib": memory_mib(service)}
+        record("speed", ["commands", "serve 20 models, until ready; memory then"], cost)
 
     def sizes(self) -> None:
         with self.serving("balanced") as service:
@@ -179,6 +237,12 @@ def matrix_rate(dtype: torch.dtype) -> float:
     return 2 * 2048 * 1024**2 / best
 
 
+def batching_totals(service: Served) -> np.ndarray:
+    """So far: tiles, batches, and seconds that tiles have waited in the queue."""
+    tiles, batches = (metric(service, f"gyroscan_batch_size_{part}") for part in ("sum", "count"))
+    return np.array([tiles, batches, metric(service, "gyroscan_stage_seconds_sum", stage="queue")])
+
+
 def mean_ms(service: Served, histogram: str, **labels: str) -> float:
     total, count = (
         metric(service, f"gyroscan_{histogram}_seconds_{part}", **labels)
@@ -197,7 +261,7 @@ def photograph(file: Path, size: tuple[int, int], kind: str) -> bytes:
 
 
 def main() -> None:
-    sections = ["commands", "latency", "load", "sizes", "growth"]
+    sections = ["commands", "latency", "load", "clients", "sizes", "many_models", "growth"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("sections", nargs="*", default=sections, help=", ".join(sections))

@@ -11,6 +11,7 @@ from models.images.encoding import bmp
 from models.images.photo import Photo
 from models.runners.base import runner_for
 from models.scoring.frames import Frame, NetworkOutput, open_frames, read_8_bits
+from models.scoring.fusion import ALL_HEADS
 from models.scoring.masks import Mask
 from models.scoring.result import Inspection, Verdict
 from models.scoring.rules import hide_zones, speck_zones
@@ -18,6 +19,9 @@ from models.storage.model import Model
 
 # On two devices, the scores of one frame differ by at most this, times 1 + |score|.
 DEVICE_TOLERANCE = 0.5
+# In the self-test, one head may differ by this many deviations. On very uniform parts, rounding
+# alone has moved a head by 2.5.
+HEAD_TOLERANCE = 3.0
 PIXEL_MAP_CUT = 1.5  # A mask from a pixel map starts this many deviations above the mean pixel.
 FROZEN = "frozen camera: this same frame was sent before, for another part"
 
@@ -105,7 +109,8 @@ class Inspector:
         except FloatingPointError as error:
             raise BadModel(str(error)) from None
         for (name, score), expected in zip(scores.items(), self._self_test_expected, strict=False):
-            if not np.isclose(score, expected, rtol=DEVICE_TOLERANCE, atol=DEVICE_TOLERANCE):
+            limit = DEVICE_TOLERANCE * (1 + abs(expected)) if name == ALL_HEADS else HEAD_TOLERANCE
+            if not abs(score - expected) <= limit:  # Also true for NaN.
                 raise BadModel(
                     f"its own sample image scores {score:.2f} here, not {expected:.2f} ({name})"
                 )

@@ -93,6 +93,8 @@ class Segmenter:
         pixels, tissue = _read(photo, spec)
         if tissue.sum() < MIN_SIDE**2:
             raise GyroscanError("the image is all background: raise --background, up to 255")
+        if not np.ptp(pixels[tissue], axis=0).any():  # Clustering would invent regions.
+            raise GyroscanError("the tissue is one even colour, so it has no regions to learn")
         method.learn(pixels, tissue)
         return cls(spec, method, weights)
 

@@ -9,6 +9,8 @@ import numpy as np
 from models.heads.scorer import BACKGROUND, Maps, Recipe, Scorers, Scores
 from models.scoring.calibration import location_and_spread
 
+ALL_HEADS = "mean of all heads"
+
 
 @dataclass(frozen=True)
 class Fusion:
@@ -48,7 +50,7 @@ class Fusion:
     def self_test_scores(self, scores: Scores) -> Scores:
         """The mean of all heads, and then each head. Models of release 0.2 store only the mean."""
         z = self.standardise(scores)
-        return {"all heads": float(np.mean(list(z.values())))} | dict(sorted(z.items()))
+        return {ALL_HEADS: float(np.mean(list(z.values())))} | dict(sorted(z.items()))
 
     def heat(self, maps: Maps, scorers: Scorers) -> np.ndarray:
         """For each patch: 0 if it is ordinary, 1 if it is like the worst patch of a good part."""

@@ -35,7 +35,7 @@ class HeldOut:
     image: int
     scores: dict[str, float]
     medians: dict[str, float]
-    look: ImageStats
+    stats: ImageStats
     pixel_moments: dict[str, tuple[float, float]]
 
     @classmethod
@@ -73,7 +73,7 @@ def gather(
     names = "\0".join(os.path.relpath(job.found.files[image], folder) for image in images)
     kept: Arrays = {
         "names": np.frombuffer(names.encode(errors="backslashreplace"), np.uint8),
-        "looks": np.array([astuple(row.look) for row in held_out], np.float32),
+        "looks": np.array([astuple(row.stats) for row in held_out], np.float32),
     }
     for head in held_out[0].scores:
         kept[f"score_{head}"] = np.array([row.scores[head] for row in held_out], np.float32)

@@ -89,7 +89,7 @@ def fit(
     runner = runner_for(trained.network.restore(trained.weights, with_features=True), device)
     kept = evidence.gather(job, runner, held_out, scores, suspects)
     limits = Limits.around(
-        [row.look for row in held_out], [found.sizes[row.image] for row in held_out], job.tiling
+        [row.stats for row in held_out], [found.sizes[row.image] for row in held_out], job.tiling
     )
     spec = Spec(
         preset=preset.name,

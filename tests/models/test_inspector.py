@@ -12,7 +12,7 @@ from PIL import Image
 from models.detectors.base import frame_shares
 from models.images.photo import Photo
 from models.images.synthetic import flange
-from models.inspector import DEVICE_TOLERANCE, Inspector
+from models.inspector import Inspector
 from models.runners.base import inputs
 from models.scoring.rules import Rules
 from models.storage.model import Model
@@ -21,10 +21,6 @@ from models.training.presets import PRESETS
 from tests.support import encode, good, stained, write_images
 
 GREY = flange(700, scratched=True)[..., 1]
-
-
-def close(expected):
-    return pytest.approx(expected, abs=DEVICE_TOLERANCE * (1 + abs(expected)))
 
 
 @pytest.fixture(scope="module")
@@ -95,12 +91,6 @@ def test_a_score_does_not_depend_on_its_neighbours(inspector):
         assert together == pytest.approx(inspector.inspect(image).score, abs=1e-3)
 
 
-def test_float32_agrees_with_the_narrow_type(real_model, inspector):
-    exact = Inspector(real_model, "cpu", exact=True)
-    for image in [*map(good, range(8)), stained(0)]:
-        assert inspector.inspect(image).score == close(exact.inspect(image).score)
-
-
 def test_a_stored_model_is_whole_and_needs_no_network(real_model, inspector, tmp_path, monkeypatch):
     real_model.save(tmp_path)
     monkeypatch.delattr(socket, "socket")
@@ -137,7 +127,7 @@ def test_a_file_scores_like_its_plain_twin(tiny_inspector, twin):
 def test_a_jpeg_scores_like_a_png_of_its_pixels(inspector):
     jpeg = encode(cv2.resize(flange(701, scratched=True), (1000, 1000)), "JPEG", quality=92)
     png = encode(Photo(jpeg).decode())
-    assert inspector.inspect(jpeg).score == close(inspector.inspect(png).score)
+    assert inspector.inspect(jpeg).score == pytest.approx(inspector.inspect(png).score, rel=0.03)
 
 
 def test_small_defects_are_found_at_every_edge_corner_and_seam(tiled):

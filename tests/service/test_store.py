@@ -6,17 +6,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
-from PIL import Image
 
 from models.errors import BadModel, GyroscanError, UnknownModel
-from models.inspector import Inspector
 from models.storage import checkpoint
-from models.storage.model import Model
-from models.training.teaching import lessons_of
 from service.store import Store
-from tests.support import ROOT, encode
-
-FORMAT_1, FORMAT_2 = (ROOT / "tests" / "data" / f"format-{n}" for n in (1, 2))
+from tests.support import ROOT
 
 
 def test_the_first_version_is_active_and_later_ones_wait(store, tiny_model):
@@ -130,39 +124,6 @@ def test_a_newer_format_is_refused_by_name(store):
     (version.folder / checkpoint.MANIFEST).write_text(json.dumps({"format": 3}))
     with pytest.raises(BadModel, match=f"{version} has format 3.*upgrade"):
         version.load()
-
-
-@pytest.mark.parametrize("folder", [FORMAT_1, FORMAT_2], ids=["format 1", "format 2"])
-def test_a_model_of_a_released_format_opens_and_scores_the_same(folder):
-    """The files in tests/data/format-* must never be made again."""
-    expected = json.loads((folder / "expected.json").read_text())
-    inspector = Inspector(Model.load(folder, folder.name), "cpu", exact=True)
-    assert {wanted["verdict"] for wanted in expected.values()} == {"pass", "reject"}
-    for name, wanted in expected.items():
-        result = inspector.inspect((folder / name).read_bytes())
-        assert result.verdict == wanted["verdict"]
-        for field in ("score", "threshold", "p_value"):
-            assert getattr(result, field) == pytest.approx(wanted[field], rel=1e-2, abs=1e-2)
-        assert inspector.spec.network.raw_scores(result.output.arrays) == pytest.approx(
-            wanted["heads"], rel=1e-2
-        )
-        embedding = result.output.embedding().tolist()
-        assert embedding == pytest.approx(wanted["embedding"], abs=1e-3)
-
-
-def test_a_model_of_format_2_keeps_its_rules_and_its_lesson():
-    model = Model.load(FORMAT_2, "format 2")
-    assert model.spec.rules.allow_repeats and model.spec.rules.mm_per_pixel == 0.5
-    (lesson,) = lessons_of(model)
-    assert lesson.bad and lesson.mask.sum() == 21 * 21
-
-
-def test_a_model_of_format_1_gains_the_newer_limits_and_can_be_stored_again(store):
-    model = Model.load(FORMAT_1, "format 1")
-    picture = Image.open(FORMAT_1 / "good.png")
-    quarter = encode(picture.reduce(4))
-    assert "too small" in Inspector(model, "cpu").inspect(quarter).reason
-    assert store.add("again", model).load().spec == model.spec
 
 
 # Dies, or finds the disk full, at each call in turn that changes a file.

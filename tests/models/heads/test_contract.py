@@ -108,10 +108,10 @@ def test_a_good_lesson_raises_no_map_and_is_stored(head, inspector, odd_but_good
 def test_the_self_test_notices_when_only_this_head_is_wrong(head, model):
     fusion = model.spec.fusion
     mean, deviation = fusion.scales[head.name]
-    for deviations in (-3, 3):
+    for deviations in (-3.5, 3.5):
         scales = fusion.scales | {head.name: (mean + deviations * deviation, deviation)}
         spec = replace(model.spec, fusion=replace(fusion, scales=scales))
-        with pytest.raises(BadModel, match="its own sample image"):
+        with pytest.raises(BadModel, match=f"its own sample image .*{head.name}"):
             Inspector(replace(model, spec=spec), "cpu").self_test()
 
 

@@ -65,8 +65,10 @@ def test_small_blank_and_huge_images(paper, tiny_backbone):
     def learn(data):
         return Segmenter.learn(Photo(data), 2, paper, 220, tiny_backbone).segment(Photo(data))
 
-    assert learn(encode(two_tissues(0)[0][:32, :45, 0])).shape == (32, 45)
-    assert len(np.unique(learn(encode(np.full((120, 120), 90, np.uint8))))) <= 2
+    small = learn(encode(two_tissues(0)[0][:32, :45, 0]))
+    assert small.shape == (32, 45) and small.min() >= 1
+    with pytest.raises(GyroscanError, match="one even colour"):
+        learn(encode(np.full((120, 120), 90, np.uint8)))
     with pytest.raises(GyroscanError, match="all background"):
         learn(encode(np.full((120, 120), 250, np.uint8)))
     with pytest.raises(ImageTooLarge):

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
 
 from loadtests.rig import workers
 from models.storage import checkpoint
@@ -64,10 +65,30 @@ def test_score_prints_what_the_service_replies(shared_home, server, labelled):
             assert line["score"] == pytest.approx(reply["score"], rel=1e-3, abs=1e-3)
 
 
-def test_evaluate_counts_every_good_image_that_did_not_pass(run, labelled):
+def test_evaluate_counts_every_good_image_that_did_not_pass(run, labelled, tiny_inspector):
     metrics = json.loads(run("evaluate", "flange", labelled, "--json")[0])
     assert (metrics["images"], metrics["recall"], metrics["false_reject_rate"]) == (7, 1, 0.25)
-    assert all(0 < metrics[name] <= 1 for name in ("image_auroc", "pixel_ap", "aupro", "iou", "f1"))
+    assert (metrics["precision"], metrics["f1"]) == pytest.approx((3 / 4, 6 / 7))
+
+    files = sorted(labelled.glob("test/*/*"))
+    results = [tiny_inspector.inspect(file.read_bytes()) for file in files]
+    bad = np.array([file.parent.name == "stain" for file in files])
+    stain = np.asarray(Image.open(labelled / "ground_truth" / "stain" / "0_mask.png")) > 0
+    truth = bad[:, None, None] & stain
+    heat, marked = (
+        np.stack([r.mask.heat() for r in results]),
+        np.stack([r.mask.pixels() > 0 for r in results]),
+    )
+    false, found, _ = roc_curve(truth.ravel(), heat.ravel())
+    expected = {
+        "image_auroc": roc_auc_score(bad, [result.score for result in results]),
+        "pixel_auroc": roc_auc_score(truth.ravel(), heat.ravel()),
+        "pixel_ap": average_precision_score(truth.ravel(), heat.ravel()),
+        "iou": (marked & truth).sum() / (marked | truth).sum(),
+        # All defects have one size here, so the overlap of each is the rate of true positives.
+        "aupro": np.interp(np.linspace(0, 0.3, 3000), false, found).mean(),
+    }
+    assert {name: metrics[name] for name in expected} == pytest.approx(expected, abs=2e-3)
     shutil.rmtree(labelled / "ground_truth")
     assert "pixel_auroc        undefined" in run("evaluate", "flange", labelled)[0]
 

@@ -1,0 +1,70 @@
+import json
+from dataclasses import replace
+
+import pytest
+from PIL import Image
+from safetensors.torch import load_file
+
+from models.errors import BadModel
+from models.inspector import Inspector
+from models.storage import checkpoint
+from models.storage.model import Model
+from models.training.teaching import lessons_of
+from tests.support import ROOT, encode
+
+FORMAT_1, FORMAT_2 = (ROOT / "tests" / "data" / f"format-{n}" for n in (1, 2))
+
+
+@pytest.mark.parametrize("folder", [FORMAT_1, FORMAT_2], ids=["format 1", "format 2"])
+def test_a_model_of_a_released_format_opens_and_scores_the_same(folder):
+    """The files in tests/data/format-* must never be made again."""
+    expected = json.loads((folder / "expected.json").read_text())
+    inspector = Inspector(Model.load(folder, folder.name), "cpu", exact=True)
+    inspector.self_test()
+    assert {wanted["verdict"] for wanted in expected.values()} == {"pass", "reject"}
+    for name, wanted in expected.items():
+        result = inspector.inspect((folder / name).read_bytes())
+        assert result.verdict == wanted["verdict"]
+        for field in ("score", "threshold", "p_value"):
+            assert getattr(result, field) == pytest.approx(wanted[field], rel=1e-3, abs=1e-3)
+        assert inspector.spec.network.raw_scores(result.output.arrays) == pytest.approx(
+            wanted["heads"], rel=1e-3
+        )
+        embedding = result.output.embedding().tolist()
+        assert embedding == pytest.approx(wanted["embedding"], abs=1e-3)
+
+
+def test_a_model_of_format_2_keeps_its_rules_and_its_lesson():
+    model = Model.load(FORMAT_2, "format 2")
+    assert model.spec.rules.allow_repeats and model.spec.rules.mm_per_pixel == 0.5
+    (lesson,) = lessons_of(model)
+    assert lesson.bad and lesson.mask.sum() == 21 * 21
+
+
+def test_a_model_of_format_1_gains_the_newer_limits_and_can_be_stored_again(tmp_path):
+    model = Model.load(FORMAT_1, "format 1")
+    picture = Image.open(FORMAT_1 / "good.png")
+    quarter = encode(picture.reduce(4))
+    assert "too small" in Inspector(model, "cpu").inspect(quarter).reason
+    model.save(tmp_path)
+    assert Model.load(tmp_path, "again").spec == model.spec
+
+
+def test_storing_a_model_again_keeps_every_stored_key(tmp_path):
+    model = Model.load(FORMAT_2, "format 2")
+    model.save(tmp_path)
+    old, new = (checkpoint.manifest(folder, "it")["spec"] for folder in (FORMAT_2, tmp_path))
+    assert set(new["network"].pop("head_names")) == set(old["fusion"]["scales"])
+    assert new["network"]["trunk"].pop("kind") == "dinov2"
+    assert new == old
+    old, new = (load_file(folder / checkpoint.WEIGHTS) for folder in (FORMAT_2, tmp_path))
+    assert new.keys() == old.keys()
+    assert Model.load(tmp_path, "again").fingerprint == model.fingerprint
+
+
+@pytest.mark.parametrize("folder", [FORMAT_1, FORMAT_2], ids=["format 1", "format 2"])
+def test_the_self_test_refuses_a_released_model_with_wrong_weights(folder):
+    model = Model.load(folder, folder.name)
+    weights = model.weights | {"projection.weight": model.weights["projection.weight"].flip(0)}
+    with pytest.raises(BadModel, match="its own sample image"):
+        Inspector(replace(model, weights=weights), "cpu").self_test()
