@@ -109,9 +109,13 @@ class Registry:
     async def follow_store(self) -> None:
         while True:
             await asyncio.sleep(WATCH_SECONDS)
-            for name in await asyncio.to_thread(self._names_to_follow):
+            names = await asyncio.to_thread(self._names_to_follow)
+            for name in names:
                 await self._follow(name)
                 self._note_defaults()
+            for name in self._refused.keys() - names:  # It never loaded, and has been deleted.
+                del self._refused[name]
+                metrics.REFUSED.labels(name).set(0)
             in_use = [model for model in self._replaced if model.users]
             if self._just_loaded or len(in_use) < len(self._replaced):
                 self._replaced, self._just_loaded = in_use, False

@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from models.paper import runs
 
 from models.analysis import latent_space
 from models.detectors.paper import as_input
@@ -16,6 +15,7 @@ from models.images.photo import Photo
 from models.inspector import Inspector
 from models.scoring.rules import Rules
 from models.storage.model import Model
+from models.training import runs
 from models.training.fit import fit
 from models.training.paper_learner import Annealed, Schedule
 from models.training.presets import PAPER

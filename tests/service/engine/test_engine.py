@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import shutil
 import threading
 import time
 import weakref
@@ -10,6 +11,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from prometheus_client import REGISTRY
 
 from loadtests.load import unseen
 from models.errors import GyroscanError, UnknownModel
@@ -193,6 +195,13 @@ async def test_a_new_name_is_served_and_requests_without_a_name_keep_their_model
         assert (await engine.score(Order(good(0)))).model.name == "flange"
         backbones = {id(loaded.inspector.runner.detector.backbone) for loaded in current.values()}
         assert len(backbones) == 1
+
+        def refused():
+            return REGISTRY.get_sample_value("gyroscan_model_refused", {"model": "broken"})
+
+        assert refused() == 1
+        shutil.rmtree(store.root / "broken")
+        await until(lambda: refused() == 0)
 
 
 @in_loop
