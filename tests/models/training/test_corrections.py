@@ -55,7 +55,7 @@ def test_good_lessons_clear_their_like_and_defects_are_still_found(real_model, t
     )
     taught.save(tmp_path)
     stored = Model.load(tmp_path, "it")
-    Inspector(stored, "cpu").check()
+    Inspector(stored, "cpu").self_test()
     assert verdicts(stored, unseen).count("pass") >= 5
     assert set(verdicts(stored, [stamped(seed, scratched=True) for seed in range(530, 534)])) == {
         "reject"

@@ -52,14 +52,13 @@ def test_each_image_is_calibrated_by_heads_that_never_saw_it(
     good_files, tiny_backbone, monkeypatch
 ):
     seen, scored = [], []
-    train, held_out = feature_learner.train_heads, fitting.evidence.HeldOut.of
-    monkeypatch.setattr(feature_learner, "train_heads", lambda *a: seen.append(a[1]) or train(*a))
+    learner = feature_learner.FeatureLearner
+    train, held_out = learner.train, fitting.evidence.HeldOut.of
+    monkeypatch.setattr(learner, "train", lambda *a: seen.append(a[1]) or train(*a))
     monkeypatch.setattr(
         fitting.evidence.HeldOut,
         "of",
-        lambda image, output: (
-            scored.append((image, bool(seen[-1][image]))) or held_out(image, output)
-        ),
+        lambda image, *a: scored.append((image, bool(seen[-1][image]))) or held_out(image, *a),
     )
     fit_tiny(good_files[:10], tiny_backbone)
     assert set(scored) == {(image, False) for image in range(10)}
@@ -126,10 +125,10 @@ def test_the_sample_does_not_grow_with_images_or_tiles(good_files, tiny_backbone
     monkeypatch.setattr(sampling, "PATCHES", 3000)
     monkeypatch.setattr(sampling, "GRIDS", 12)
     monkeypatch.setattr(
-        feature_learner, "sample", lambda *a: samples.append(take(*a)) or samples[-1]
+        feature_learner, "sample", lambda *a, **k: samples.append(take(*a, **k)) or samples[-1]
     )
     fit_tiny(good_files[:24], tiny_backbone, tiling=Tiling(patches=64, smallest_defect=6))
-    (sample,) = samples
+    ((sample, _, _),) = samples
     assert len(sample.patches.values) == 3000 and len(sample.grids.values) == 12
     assert len(sample.patches.images.unique()) == 24
 

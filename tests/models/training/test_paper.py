@@ -28,7 +28,7 @@ def test_the_defaults_are_the_papers_networks():
     def convolutions(module):
         return [m.weight.shape for m in module.modules() if isinstance(m, torch.nn.Conv2d)]
 
-    detector = PAPER.network.detector()
+    detector = PAPER.network.build()
     assert convolutions(detector.svdd.encoder) == convolutions(timm.create_model("resnet18"))
     assert not [n for n, p in detector.svdd.named_parameters() if "bias" in n and p.requires_grad]
     assert len(convolutions(detector.sp_vae.encoder)) == 4 and len(detector.svdd.layers) == 2
@@ -37,7 +37,7 @@ def test_the_defaults_are_the_papers_networks():
 
 
 def test_beta_waits_for_the_error_and_then_follows_it():
-    annealed = Annealed(NARROW_PAPER.network.detector().sp_vae, Schedule(kappa=0.1, nu=10))
+    annealed = Annealed(NARROW_PAPER.network.build().sp_vae, Schedule(kappa=0.1, nu=10))
     betas = []
     for error in (0.05, 0.005, 0.02):
         annealed.anneal(error)
@@ -47,7 +47,7 @@ def test_beta_waits_for_the_error_and_then_follows_it():
 
 def test_early_stopping_waits_for_the_warm_up_and_the_look_ahead():
     def last_epoch(best):
-        annealed = Annealed(NARROW_PAPER.network.detector().sp_vae, Schedule())
+        annealed = Annealed(NARROW_PAPER.network.build().sp_vae, Schedule())
         return next(e for e in range(999) if annealed.should_stop(e, abs(e - best)))
 
     assert (last_epoch(10), last_epoch(120)) == (150, 200)
