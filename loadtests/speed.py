@@ -32,8 +32,6 @@ from loadtests.rig import RedisServer, memory_mib, metric
 from models.numerics import dense
 from models.runners.base import inputs
 from models.runners.cpu import CpuRunner
-from models.scoring.rules import Rules
-from models.training.fit import fit
 from models.training.presets import PRESETS
 from service.launch import Served, served
 from service.store import Store
@@ -176,11 +174,12 @@ class Bench:
                 record("speed", ["clients", label], {"miss_ms": miss, "hit_ms": hit})
 
     def many_models(self) -> None:
-        """Twenty models, each fitted on 10 other images."""
+        """One model under twenty names. The service shares only the backbone between them."""
+        if "balanced" not in self.store.names():
+            self.fit("balanced")
+        model = self.store.find("balanced").load()
         with TemporaryDirectory() as home:
             for index in range(20):
-                files = sorted(self.root.glob("train/good/*"))[10 * index :][:10]
-                model = fit(files, PRESETS["balanced"], Rules(), keep_outliers=True).model
                 Store(Path(home, "models")).add(f"product-{index}", model)
             start = time.perf_counter()
             with served([], WORK / "many.log", {"BENTOML_HOME": home}) as service:

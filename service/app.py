@@ -6,6 +6,7 @@ The supervising process imports this file too, so torch is imported only inside 
 import asyncio
 import gc
 import importlib.metadata
+import logging
 import os
 import tempfile
 from collections.abc import Awaitable, Callable
@@ -32,6 +33,8 @@ from service.store import Store
 
 if TYPE_CHECKING:
     from service.engine.engine import Engine, Order
+
+log = logging.getLogger("gyroscan")
 
 internals.stop_usage_reports()
 settings = load_settings()
@@ -159,7 +162,7 @@ class Gyroscan:
         job: Callable[["Engine", "Order"], Awaitable[Any]],
     ) -> Any:
         from service.engine.engine import Order
-        from service.http.gate import fault_reply
+        from service.http.gate import fault_reply, internal_error_reply
 
         engine = await asyncio.shield(self._engine)
         if not isinstance(image, Upload):  # A direct call, as under `bentoml serve --development`.
@@ -172,6 +175,9 @@ class Gyroscan:
             return fault_reply(error)
         except ClientDisconnect:
             return Response(status_code=CLIENT_LEFT)
+        except Exception:
+            log.exception("A request failed")
+            return internal_error_reply()
 
     @cached_property
     def _engine(self) -> "asyncio.Task[Engine]":

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from queue import SimpleQueue
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,11 +24,9 @@ class Lanes:
     """
 
     def __init__(self, device: torch.device) -> None:
-        with torch.cuda.device(device):
-            # Graphs on one stream never run at the same time, so they can share their memory.
-            self.pools = {torch.cuda.Stream(): torch.cuda.MemPool() for _ in range(LANES)}
+        self.streams = [torch.cuda.Stream(device) for _ in range(LANES)]
         self._free: SimpleQueue[torch.cuda.Stream] = SimpleQueue()
-        for stream in self.pools:
+        for stream in self.streams:
             self._free.put(stream)
 
     @contextmanager
@@ -51,7 +50,7 @@ class Graph:
         self,
         forward: Callable[[Sequence[Tensor]], Sequence[Tensors]],
         example: Sequence[Tensor],
-        pool: torch.cuda.MemPool,
+        pool: Any,
     ) -> None:
         self.stream = torch.cuda.current_stream()
         self.staged = [tensor.pin_memory() for tensor in example]
@@ -64,7 +63,7 @@ class Graph:
         self.stream.synchronize()
         self.graph = torch.cuda.CUDAGraph()
         # "thread_local", because other threads may be serving meanwhile.
-        self.graph.capture_begin(pool.id, capture_error_mode="thread_local")  # type: ignore[arg-type]
+        self.graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             for argument, staged in zip(self.arguments, self.staged, strict=True):
                 argument.copy_(staged, non_blocking=True)
@@ -107,12 +106,14 @@ class CudaRunner(Runner):
     def warm_up(self, tile: Tile) -> None:
         """Records graphs for tiles like this one. Tiles of other shapes run without a graph."""
         self._constants += self.detector.constants(*tile.pixels.shape[:2])
-        missing = {stream: list(BUCKETS) for stream in self._lanes.pools}
+        missing = {stream: list(BUCKETS) for stream in self._lanes.streams}
+        # Graphs on one stream never run at the same time, so they can share their memory.
+        pools = {stream: torch.cuda.graph_pool_handle() for stream in missing}
         while any(missing.values()):
             with self._lanes.take() as stream:  # One graph at a time, so that serving goes on.
                 if missing[stream]:
                     size = missing[stream].pop()
-                    graph = Graph(self._forward, inputs([tile] * size), self._lanes.pools[stream])
+                    graph = Graph(self._forward, inputs([tile] * size), pools[stream])
                     self._graphs[stream, tile.pixels.shape, size] = graph
 
     def run(self, tiles: Sequence[Tile]) -> list[TileOutput]:

@@ -112,7 +112,7 @@ class Registry:
             names = await asyncio.to_thread(self._names_to_follow)
             for name in names:
                 await self._follow(name)
-                self._note_defaults()
+            self._note_defaults()
             for name in self._refused.keys() - names:  # It never loaded, and has been deleted.
                 del self._refused[name]
                 metrics.REFUSED.labels(name).set(0)

@@ -24,6 +24,7 @@ from service.http.uploads import Form, Uploads
 from service.replies import LONGEST_PART_ID, EmbeddingOf, MaskFormat
 
 PICKLE = "application/vnd.bentoml+pickle"
+MOST_ARGUMENT_BYTES = 8192
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,8 @@ def _arguments(body: bytes | Form, request: Request) -> tuple[bytes, dict[str, A
         return _unpickled(body)
     if isinstance(body, bytes) or body.files:
         raise GyroscanError("send a multipart form with one file, named image")
+    if sum(len(name) + len(value) for name, value in body.fields) > MOST_ARGUMENT_BYTES:
+        raise GyroscanError(f"the fields besides image are past {MOST_ARGUMENT_BYTES:,} bytes")
     return body.image, {name: _json_or_text(value) for name, value in body.fields}
 
 

@@ -31,6 +31,10 @@ def fault_reply(error: GyroscanError) -> JSONResponse:
     return error_reply(status_of(error), error.code, str(error))
 
 
+def internal_error_reply() -> JSONResponse:
+    return error_reply(500, **INTERNAL_ERROR)
+
+
 def _text(value: bytes) -> str:
     try:
         return value.decode()
@@ -85,7 +89,7 @@ def _client_address(scope: Scope) -> str:
 def _log_failure(route: str, part_id: str | None, status: int, body: bytes, seconds: float) -> None:
     if status == CLIENT_LEFT:
         error = {"code": "client_left", "message": "the client hung up"}
-    elif status == 500:  # BentoML's reply has another shape.
+    elif status == 500:  # There may be no reply to read.
         error = INTERNAL_ERROR
     else:
         error = json.loads(body)["error"]

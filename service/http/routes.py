@@ -23,7 +23,7 @@ from service.engine.engine import Engine, Inspected, Order
 from service.engine.loaded_model import LoadedInspector, LoadedModel, LoadedSegmenter
 from service.http import openapi
 from service.http.errors import CLIENT_LEFT, describe_invalid
-from service.http.gate import INTERNAL_ERROR, error_reply, fault_reply
+from service.http.gate import error_reply, fault_reply, internal_error_reply
 from service.http.uploads import image_of, while_connected
 from service.replies import (
     EmbeddingOf,
@@ -201,4 +201,4 @@ async def _client_left(*_: object) -> Response:
 
 @api.exception_handler(Exception)
 async def _failure(*_: object) -> Response:
-    return error_reply(500, **INTERNAL_ERROR)
+    return internal_error_reply()

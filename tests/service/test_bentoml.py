@@ -110,6 +110,13 @@ def test_an_argument_that_would_be_ignored_is_refused(server):
         assert (reply.status_code, reply.json()["error"]["code"]) == (400, "invalid_request")
 
 
+def test_huge_arguments_are_refused_before_they_are_parsed(server):
+    reply = server.client.post(
+        "/bentoml/score", files={"image": good(0)}, data={"model": "[" * 9000}
+    )
+    assert "8,192 bytes" in reply.json()["error"]["message"]
+
+
 def test_no_input_makes_the_service_fetch_a_url_or_load_a_pickle(server):
     with listening() as (url, requests):
         bodies = [
