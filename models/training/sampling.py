@@ -1,4 +1,4 @@
-"""One pass over the good images, keeping a sample of their features whose size is bounded."""
+"""Reads the good images once, and keeps a sample of their features. The sample has a fixed size."""
 
 import math
 
@@ -21,11 +21,11 @@ from models.training.oddness import Oddness
 PATCHES = 60_000
 GRIDS = 256
 FLAWED_TILES = 256
-LEAST_TILES = 160  # Fewer are shown again, slightly shifted, until there are this many.
+LEAST_TILES = 160  # With fewer tiles, each is used several times, slightly shifted.
 
 
 class Collector:
-    """Fills one buffer: thousands of small tensors between large ones would fragment the heap."""
+    """Fills one buffer, because thousands of small tensors would fragment the heap."""
 
     def __init__(self, capacity: int, *shape: int, dtype: torch.dtype = torch.float16) -> None:
         self._values = torch.empty(capacity, *shape, dtype=dtype)
@@ -79,8 +79,8 @@ def sample(
     def add_flawed(pixels: np.ndarray, clean: Tensor, image: int) -> Tensor:
         """Returns the good patches, as they look when there are defects elsewhere in the tile.
 
-        Attention spreads a mark over every patch. Heads that had not seen this would find the
-        mark all over the frame, and no zone or least area could excuse it.
+        Through attention, a mark changes every patch of its tile. Heads that had not seen this
+        would flag the whole frame, and no zone or least area could then hide the mark.
         """
         flawed = with_defects(pixels, rng)
         patches, change = features(flawed)[0], cv2.absdiff(flawed, pixels).max(2)
@@ -106,7 +106,8 @@ def sample(
                     oddness.add_tile(patches.flatten(0, 2))
                 if flaw_quota.take():
                     patches = add_flawed(pixels, patches, image)
-                n = patches.shape[1] // (tile.rows.stop - tile.rows.start)  # Patches to a patch.
+                # 2 for the fine patches of the detail head, and otherwise 1.
+                n = patches.shape[1] // (tile.rows.stop - tile.rows.start)
                 shares = inputs([tile])[1:]
                 grid += pool(patches, *(s.repeat_interleave(n, 2) / n for s in shares))
                 whole = whole + token * frame_shares(*shares).sum()
