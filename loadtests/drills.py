@@ -26,7 +26,7 @@ import numpy as np
 from loadtests.load import Client, Reply, at_rate, back_to_back, summary, unseen
 from loadtests.records import HERE, WORK, record
 from loadtests.rig import RedisServer, haproxy, memory_mib, metric, workers
-from loadtests.speed import HOME, Bench, photograph
+from loadtests.speed import HOME, Bench, batching_totals, photograph
 from models.images.datasets import image_files
 from models.scoring.result import Verdict
 from service.launch import Served
@@ -104,7 +104,7 @@ class Drills(Bench):
                         lambda job: service.client.post(job[0], content=job[1].read_bytes()), jobs
                     )
                 )
-            tiles, batches = (metric(service, f"gyroscan_batch_size_{x}") for x in ("sum", "count"))
+            tiles, batches, _ = batching_totals(service).tolist()
             lost = len(set(before) - set(workers(service)))
         differing = sum(
             route_outcome(route, reply) != expected_outcome(route, offline[file])

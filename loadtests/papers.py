@@ -21,7 +21,7 @@ from models.analysis.evaluation import Outcome, evaluate, image_auroc
 from models.errors import or_raise
 from models.images.datasets import Labelled, image_files, labelled_set
 from models.images.photo import Photo
-from models.inspector import Inspector
+from models.inspector import PIXEL_MAP_CUT, Inspector
 from models.pathology.clustering import kmeans
 from models.pathology.segmenter import BACKGROUND, Segmenter
 from models.scoring.result import Inspection
@@ -55,7 +55,7 @@ def alone(
     for name, (mean, deviation) in model.spec.pixel_levels.items():
         maps = (result.output.arrays[name] for result in results)
         outcomes = (
-            Outcome(s, s <= radius, m, m > mean + 1.5 * deviation)
+            Outcome(s, s <= radius, m, m > mean + PIXEL_MAP_CUT * deviation)
             for s, m in zip(scores, maps, strict=True)
         )
         metrics = evaluate(items, outcomes)

@@ -76,9 +76,12 @@ class Bench:
         record("speed", ["commands", f"fit, {preset}, 209 images"], cost)
         self.store.activate(self.store.find(f"{preset}:latest"))
 
-    def serving(self, preset: str, **env: str) -> AbstractContextManager[Served]:
+    def fit_if_missing(self, preset: str) -> None:
         if preset not in self.store.names():
             self.fit(preset)
+
+    def serving(self, preset: str, **env: str) -> AbstractContextManager[Served]:
+        self.fit_if_missing(preset)
         return served([preset], WORK / f"{preset}.log", {"BENTOML_HOME": str(HOME), **env})
 
     def lone(
@@ -175,8 +178,7 @@ class Bench:
 
     def many_models(self) -> None:
         """One model under twenty names. The service shares only the backbone between them."""
-        if "balanced" not in self.store.names():
-            self.fit("balanced")
+        self.fit_if_missing("balanced")
         model = self.store.find("balanced").load()
         with TemporaryDirectory() as home:
             for index in range(20):
@@ -187,7 +189,6 @@ class Bench:
                 for index in range(20):
                     route = f"/score?model=product-{index}"
                     service.client.post(route, content=self.images[0]).raise_for_status()
-                time.sleep(1)  # The memory that loading needed is given back within a second.
                 cost = {"seconds": seconds, "peak_mib": memory_mib(service)}
         record("speed", ["commands", "serve 20 models, until ready; memory then"], cost)
 

@@ -18,13 +18,11 @@ from typing import TYPE_CHECKING, Any, cast
 import bentoml
 from bentoml.models import BentoModel
 from starlette.applications import Starlette
-from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
 from models.errors import GyroscanError
 from service import internals, logs
 from service.http.bento_inputs import EmbedInput, MaskInput, ScoreInput, Upload
-from service.http.errors import CLIENT_LEFT
 from service.http.paths import BENTO_PREFIX
 from service.http.uploads import while_connected
 from service.replies import EmbeddingOf, EmbedReply, MaskFormat, ScoreReply
@@ -91,7 +89,7 @@ class _ServiceWithRawRoutes(bentoml.Service[Any]):  # type: ignore[misc]
     def to_asgi(self, is_main: bool = True) -> Any:
         from service.http.front import Front
 
-        internals.use_own_http_protocol()
+        internals.use_own_http_protocol(settings.connection_seconds)
         app = cast(Starlette, super().to_asgi(is_main))
         internals.put_in_front(app, Front, settings=settings)
         return app
@@ -162,7 +160,7 @@ class Gyroscan:
         job: Callable[["Engine", "Order"], Awaitable[Any]],
     ) -> Any:
         from service.engine.engine import Order
-        from service.http.gate import fault_reply, internal_error_reply
+        from service.http.gate import EXPECTED, fault_reply
 
         engine = await asyncio.shield(self._engine)
         if not isinstance(image, Upload):  # A direct call, as under `bentoml serve --development`.
@@ -171,13 +169,10 @@ class Gyroscan:
         try:
             async with while_connected(image.request):
                 return await job(engine, Order(image.data, model, part_id))
-        except GyroscanError as error:  # BentoML would hide its code and its message.
+        except Exception as error:  # BentoML would reply in its own shape, without our code.
+            if not isinstance(error, EXPECTED):
+                log.exception("A request failed")
             return fault_reply(error)
-        except ClientDisconnect:
-            return Response(status_code=CLIENT_LEFT)
-        except Exception:
-            log.exception("A request failed")
-            return internal_error_reply()
 
     @cached_property
     def _engine(self) -> "asyncio.Task[Engine]":

@@ -23,8 +23,6 @@ from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from service.settings import load_settings
-
 SWAGGER_FILES = ("bentoml._internal.server", "static_content")
 
 
@@ -67,17 +65,16 @@ def put_in_front(app: Starlette, middleware: Any, **options: Any) -> None:
     BentoML's time-out is left out. It keeps each request's timer alive for a minute, and the
     engine has its own deadline.
     """
-    kinds: list[Any] = [entry.cls for entry in app.user_middleware]
-    by_kind = dict(zip(kinds, app.user_middleware, strict=True))
-    by_kind.pop(TimeoutMiddleware)
-    tracing = by_kind.pop(OpenTelemetryMiddleware)
-    first = [tracing] if BentoMLContainer.tracing.exporter_type.get() else []
-    app.user_middleware = [*first, Middleware(middleware, **options), *by_kind.values()]
+    entries: list[Any] = app.user_middleware
+    traced = BentoMLContainer.tracing.exporter_type.get()
+    first = [entry for entry in entries if traced and entry.cls is OpenTelemetryMiddleware]
+    rest = [e for e in entries if e.cls not in (OpenTelemetryMiddleware, TimeoutMiddleware)]
+    app.user_middleware = [*first, Middleware(middleware, **options), *rest]
 
 
-def use_own_http_protocol() -> None:
+def use_own_http_protocol(connection_seconds: int | None) -> None:
     """BentoML always asks uvicorn for the protocol named "auto". Call this before it starts."""
-    Connection.seconds = load_settings().connection_seconds
+    Connection.seconds = connection_seconds
     uvicorn.config.HTTP_PROTOCOLS["auto"] = f"{__name__}:Connection"
 
 

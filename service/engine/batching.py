@@ -21,6 +21,8 @@ from service.engine.admission import MARGIN, moving_average
 from service.engine.errors import Unavailable
 from service.engine.threads import Device
 
+_QUEUE_SECONDS, _MODEL_SECONDS = map(metrics.STAGES.labels, ("queue", "model"))
+
 log = logging.getLogger("gyroscan")
 
 
@@ -165,6 +167,3 @@ class Batcher:
         self.device.failed = True
         with suppress(InvalidStateError):
             waiting.result.set_exception(Unavailable(f"{cause}; the frame was not inspected"))
-
-
-_QUEUE_SECONDS, _MODEL_SECONDS = map(metrics.STAGES.labels, ("queue", "model"))

@@ -45,7 +45,7 @@ class Registry:
         self._defaults: dict[type, str] = {}  # For requests that name no model.
         self._replaced: list[LoadedModel] = []
         self._refused: dict[str, tuple[Version | None, float]] = {}
-        self._serving = self._just_loaded = False
+        self._serving = False
 
     def choose(self, wanted: str | None, kind: type[M]) -> M:
         name, _, version = (wanted or self._defaults.get(kind, "")).partition(":")
@@ -86,10 +86,11 @@ class Registry:
         if old := self.current.get(version.name):
             self._replaced.append(old)
             metrics.MODEL.labels(version.name, old.version.version).set(0)
-        self.current[version.name], self._just_loaded = model, True
+        self.current[version.name] = model
         metrics.MODEL.labels(version.name, version.version).set(1)
         metrics.REFUSED.labels(version.name).set(0)
         log.info("Serving %s on %s", version, model.describe().device)
+        await asyncio.to_thread(_free_memory)  # Loading needs much more than the model keeps.
 
     async def _load_inspector(self, version: Version) -> LoadedInspector:
         model = await in_own_thread(version.load)
@@ -117,8 +118,8 @@ class Registry:
                 del self._refused[name]
                 metrics.REFUSED.labels(name).set(0)
             in_use = [model for model in self._replaced if model.users]
-            if self._just_loaded or len(in_use) < len(self._replaced):
-                self._replaced, self._just_loaded = in_use, False
+            if len(in_use) < len(self._replaced):
+                self._replaced = in_use
                 await asyncio.to_thread(_free_memory)
 
     def _names_to_follow(self) -> list[str]:

@@ -13,12 +13,11 @@ from typing import Any, Self
 
 import bentoml
 from pydantic import ConfigDict, Field, ValidationError
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from models.errors import GyroscanError
-from service.http.errors import CLIENT_LEFT, describe_invalid
+from service.http.errors import describe_invalid
 from service.http.paths import BENTO_PREFIX
 from service.http.uploads import Form, Uploads
 from service.replies import LONGEST_PART_ID, EmbeddingOf, MaskFormat
@@ -80,8 +79,6 @@ class ReadsInput:
                 changes = {"image": Upload(image, request), "part_id": part_id}
                 scope["input"] = given.model_copy(update=changes)
                 await self._app(scope, receive, send)
-        except ClientDisconnect:
-            await Response(status_code=CLIENT_LEFT)(scope, receive, send)
         finally:
             scope.pop("input", None)  # It refers to the scope, and a cycle would keep the image.
 

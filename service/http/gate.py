@@ -4,7 +4,8 @@ import json
 import logging
 import time
 
-from starlette.responses import JSONResponse
+from starlette.requests import ClientDisconnect
+from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from models.errors import GyroscanError, Uninspectable
@@ -17,6 +18,7 @@ from service.settings import Settings
 
 PART_ID = b"x-part-id"
 INTERNAL_ERROR = {"code": "internal_error", "message": "the service failed; its log has the cause"}
+EXPECTED = (GyroscanError, ClientDisconnect)  # These need no traceback in the log.
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 log = logging.getLogger("gyroscan")
@@ -27,11 +29,12 @@ def error_reply(status: int, code: str, message: str) -> JSONResponse:
     return JSONResponse({"error": {"code": code, "message": message}}, status, _HEADERS.get(status))
 
 
-def fault_reply(error: GyroscanError) -> JSONResponse:
-    return error_reply(status_of(error), error.code, str(error))
-
-
-def internal_error_reply() -> JSONResponse:
+def fault_reply(error: Exception) -> Response:
+    """The reply for any exception, on the raw routes and on the BentoML APIs."""
+    if isinstance(error, GyroscanError):
+        return error_reply(status_of(error), error.code, str(error))
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=CLIENT_LEFT)
     return error_reply(500, **INTERNAL_ERROR)
 
 
@@ -68,7 +71,7 @@ class Gate:
             if len(part_id) > LONGEST_PART_ID:
                 raise GyroscanError(f"X-Part-Id is longer than {LONGEST_PART_ID} characters")
             await self._app(scope, receive, sending)
-        except GyroscanError as error:
+        except EXPECTED as error:
             await fault_reply(error)(scope, receive, sending)
         except Exception:  # The app has sent its 500.
             log.exception("A request failed")

@@ -22,8 +22,8 @@ from service import __version__, internals, metrics
 from service.engine.engine import Engine, Inspected, Order
 from service.engine.loaded_model import LoadedInspector, LoadedModel, LoadedSegmenter
 from service.http import openapi
-from service.http.errors import CLIENT_LEFT, describe_invalid
-from service.http.gate import error_reply, fault_reply, internal_error_reply
+from service.http.errors import describe_invalid
+from service.http.gate import error_reply, fault_reply
 from service.http.uploads import image_of, while_connected
 from service.replies import (
     EmbeddingOf,
@@ -177,7 +177,9 @@ openapi.describe_key(api)
 
 
 @api.exception_handler(GyroscanError)
-async def _own_error(_: Request, error: GyroscanError) -> Response:
+@api.exception_handler(ClientDisconnect)
+@api.exception_handler(Exception)
+async def _fault(_: Request, error: Exception) -> Response:
     return fault_reply(error)
 
 
@@ -192,13 +194,3 @@ async def _no_such_route(_: Request, error: HTTPException) -> Response:
     reply = error_reply(error.status_code, code, f"{error.detail}: /docs lists the routes")
     reply.headers.update(error.headers or {})
     return reply
-
-
-@api.exception_handler(ClientDisconnect)
-async def _client_left(*_: object) -> Response:
-    return Response(status_code=CLIENT_LEFT)
-
-
-@api.exception_handler(Exception)
-async def _failure(*_: object) -> Response:
-    return internal_error_reply()
