@@ -1,15 +1,17 @@
 """Accuracy of the presets and of anomalib's models: python -m loadtests.accuracy DATA_DIR [RUN...]
 
-A run is a peer's name, or a preset with changes such as balanced/images=8, balanced/curvature=0
-or balanced/smallest_defect=10. With defects=20, that many defects move from the test set into the
-training folder. A peer that is already in results/accuracy.json is not run again.
+A run is a peer's name, or a preset with changes such as balanced/images=8, balanced/curvature=0,
+balanced/seed=1 or balanced/max_ms=24. With defects=20, that many defects move from the test set
+into the training folder. A peer that is already in results/accuracy.json is not run again.
 """
 
 import argparse
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import product
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -22,25 +24,49 @@ from loadtests.records import WORK, read, record, run_peer
 from models.analysis.evaluation import Outcome, evaluate, image_auroc
 from models.backbones.dinov2 import DinoV2
 from models.errors import or_raise
+from models.images import disturbances
 from models.images.datasets import Labelled, image_files, labelled_set
 from models.images.photo import Photo
 from models.inspector import Inspector
 from models.scoring.rules import Rules
 from models.training.fit import fit
-from models.training.presets import PRESETS
+from models.training.presets import PRESETS, Budget
 
+WHOLE_FRAMES = ["mvtec_screw", "mvtec_capsule", "visa_fryum"]
+FACTORY = [*WHOLE_FRAMES, "casting_impeller"]
 COMPARED = ["pcb_tiles", "road_cracks", "magnetic_tile", "mvtec_bottle", "juice_bottle"]
 SETS = [*COMPARED, "pcb_boards"]
+DISTURBED_SETS = [*FACTORY, "juice_bottle"]
 PEERS = ["PatchCore", "PaDiM", "AnomalyDINO"]
-CLEAN, MIXED = "images=80", "images=80/defects=20"
-VARIANTS = ["images=8", "images=32", CLEAN, MIXED, "curvature=0", "curvature=1"]
-RUNS = [*PEERS, *PRESETS, *(f"balanced/{variant}" for variant in VARIANTS)]
+CLEAN, MIXED = "balanced/images=80", "balanced/images=80/defects=20"
+SEEDS = ["balanced", "balanced/seed=1", "balanced/seed=2"]
+LIMITED = "balanced/max_ms=23"
+# The runs that the docs show, and their sets.
+RUNS = {
+    **dict.fromkeys(PEERS, SETS),
+    "PaDiM": WHOLE_FRAMES + SETS,
+    **dict.fromkeys(("fast", "balanced"), FACTORY + SETS),
+    **dict.fromkeys(SEEDS[1:], FACTORY),
+    **dict.fromkeys(("accurate", LIMITED, "balanced/curvature=0"), WHOLE_FRAMES),
+    **dict.fromkeys(("balanced/images=8", "balanced/images=32"), COMPARED),
+    **{run: ["mvtec_capsule", "casting_impeller", "road_cracks"] for run in (CLEAN, MIXED)},
+}
+DISTURBED_IMAGES = 40  # Good ones, and as many with a defect.
+DISTURBANCES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "None": lambda pixels: pixels,
+    "15% less light": partial(disturbances.lit, gain=0.85),
+    "15% more light": partial(disturbances.lit, gain=1.15),
+    "Light changes by 10% across the frame": partial(disturbances.shaded, change=0.1),
+    "Shifted right by 5%": partial(disturbances.moved, right=0.05, down=0),
+    "Turned by 5°": partial(disturbances.moved, right=0, down=0, degrees=5),
+    "JPEG quality 70": partial(disturbances.compressed, quality=70),
+    "Noise of 2 grey levels": lambda p: disturbances.noisy(p, 2, np.random.default_rng(0)),
+}
 
 
 @contextmanager
-def backbone_remembering() -> Iterator[None]:
+def backbone_remembering(memory: dict[Any, Any]) -> Iterator[None]:
     """Runs on one set show the frozen backbone the same pixels many times over."""
-    memory: dict[Any, Any] = {}
     forward = DinoV2.forward
 
     def remembering(backbone: DinoV2, pixels: torch.Tensor) -> Any:
@@ -78,6 +104,8 @@ def ours(run: str, root: Path, items: list[Labelled]) -> dict[str, Any]:
     options = {key: float(value) for key, value in (change.split("=") for change in changes)}
     preset, files = PRESETS[name], image_files(root / "train" / "good")
     preset = preset.adapted(options.get("smallest_defect"), options.get("curvature", -1))
+    if "max_ms" in options:
+        preset = replace(preset, budget=Budget(options["max_ms"]))
     if "images" in options:
         order = np.random.default_rng(0).permutation(len(files))
         files = [files[index] for index in order[: int(options["images"])]]
@@ -85,25 +113,23 @@ def ours(run: str, root: Path, items: list[Labelled]) -> dict[str, Any]:
     order = np.random.default_rng(0).permutation(len(defects))
     mixed_in = [defects[index] for index in order[: int(options.get("defects", 0))]]
     items = [item for item in items if item.file not in mixed_in]
-    fitted = fit([*files, *mixed_in], preset, Rules())
+    fitted = fit([*files, *mixed_in], preset, Rules(), seed=int(options.get("seed", 0)))
     inspector = Inspector(fitted.model)
     results = [or_raise(result) for result in inspector.inspect_files([i.file for i in items])]
     bad = np.array([item.defective for item in items])
     blind = np.array([result.verdict == "uninspectable" for result in results])
 
-    heads = [
-        inspector.spec.fusion.standardise(inspector.spec.network.raw_scores(r.output.arrays))
-        for r in results
-    ]
-    (WORK / "scores").mkdir(parents=True, exist_ok=True)
-    columns = {head: [row[head] for row in heads] for head in heads[0]}
-    np.savez(WORK / "scores" / f"{run.replace('/', ',')}-{root.name}.npz", bad=bad, **columns)
+    if run == "balanced" and root.name in DISTURBED_SETS:
+        record("accuracy", ["disturbed", root.name], disturbed(inspector, items))
+    plan = inspector.spec.tiling.plan(*inspector.spec.frame_size)
     return {
         **evaluate(items, map(Outcome.of, results)),
         **{
             f"{m}_auroc": image_auroc((r.scores[m] for r in results), bad)
             for m in ("sp_vae", "svdd")
         },
+        "located": plan.locator is not None,
+        "patches": plan.rows * plan.columns,
         "good": int((~bad).sum()),
         "uninspectable_good": int(blind[~bad].sum()),
         "uninspectable_bad": int(blind[bad].sum()),
@@ -112,42 +138,38 @@ def ours(run: str, root: Path, items: list[Labelled]) -> dict[str, Any]:
     }
 
 
-def leave_one_out() -> None:
-    """Judges each set by the fusion weights that are best on the other four."""
-    shares = (0.05, 0.15, 0.33), (0.2, 0.4, 0.6), (0.5, 0.85, 1)
-    choices = list(product(*shares, (0, 1, 2), (0, 1, 2, 9), (0, 1, 9)))
-    errors = np.zeros((len(choices), len(COMPARED)))
-    for column, name in enumerate(COMPARED):
-        z = dict(np.load(WORK / "scores" / f"balanced-{name}.npz"))
-        for row, (vae, flaw, layout, *offsets) in enumerate(choices):
-            votes = [
-                vae * z["sp_vae"] + flaw * z["flaw"] + (1 - vae - flaw) * z["novelty"],
-                layout * z["layout"] + (1 - layout) * z["positions"] - offsets[0],
-                z["flaw"] - offsets[1],
-                *([z["whole"] - offsets[2]] if "whole" in z else []),
-            ]
-            errors[row, column] = 1 - image_auroc(np.logaddexp.reduce(votes), z["bad"])
-    best = (errors.sum(1, keepdims=True) - errors).argmin(0)
-    record("accuracy", ["left out"], {"mean_error": float(errors[best, range(len(best))].mean())})
+def disturbed(inspector: Inspector, items: list[Labelled]) -> dict[str, Any]:
+    """For each disturbance, how many good and defective images do not pass."""
+    order = np.random.default_rng(0).permutation(len(items))
+    counts: dict[str, Any] = {label: Counter() for label in DISTURBANCES}
+    for kind, defective in (("good", False), ("bad", True)):
+        chosen = [items[n] for n in order if items[n].defective == defective]
+        for item in chosen[:DISTURBED_IMAGES]:
+            pixels = np.asarray(Photo(item.file.read_bytes()).decode().convert("RGB"))
+            for label, change in DISTURBANCES.items():
+                stopped = inspector.inspect_pixels(change(pixels)).verdict != "pass"
+                counts[label].update({kind: 1, f"{kind}_stopped": int(stopped)})
+    return counts
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("runs", nargs="*", default=RUNS)
-    parser.add_argument("--sets", nargs="+", default=SETS)
+    parser.add_argument("runs", nargs="*", default=list(RUNS))
+    parser.add_argument("--sets", nargs="+", help="By default, those that the docs show.")
     arguments = parser.parse_args()
-    for name in arguments.sets:
+    for name in arguments.sets or FACTORY + SETS:
         root = arguments.data / name
-        items = labelled_set(root)
-        with backbone_remembering():
-            for run in arguments.runs:
-                if run not in PEERS:
+        items, memory = labelled_set(root), {}
+        for run in arguments.runs:
+            if not arguments.sets and name not in RUNS.get(run, [name]):
+                continue
+            if run not in PEERS:
+                # `fit` times the backbone to meet a limit, so it must then really run.
+                with nullcontext() if "max_ms" in run else backbone_remembering(memory):
                     record("accuracy", [run, name], ours(run, root, items))
-                elif name not in read("accuracy").get(run, {}):
-                    record("accuracy", [run, name], peer(run, root, items))
-    if all((WORK / "scores" / f"balanced-{name}.npz").exists() for name in COMPARED):
-        leave_one_out()
+            elif name not in read("accuracy").get(run, {}):
+                record("accuracy", [run, name], peer(run, root, items))
 
 
 if __name__ == "__main__":

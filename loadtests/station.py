@@ -19,7 +19,7 @@ from models.images.encoding import bmp
 from models.images.photo import Photo
 from models.inspector import Inspector
 from models.scoring.drift import Drift, cause_of
-from models.scoring.frames import NetworkOutput
+from models.scoring.output import NetworkOutput
 from models.scoring.rules import Rules
 from models.storage.model import Model
 from models.training.fit import fit
@@ -52,7 +52,7 @@ def teaching(data: Path) -> None:
             results = map(or_raise, Inspector(model).inspect_files(files))
             return np.array([(result.score, result.verdict != "pass") for result in results]).T
 
-        with backbone_remembering():
+        with backbone_remembering({}):
             before = judged(model)
             mistakes = iter(np.random.default_rng(0).permutation(np.flatnonzero(before[1] != bad)))
             untaught, refused = np.ones(len(items), bool), 0

@@ -10,9 +10,11 @@ from models.heads.scorer import Maps, Scores
 from models.images.encoding import bmp
 from models.images.photo import Photo
 from models.runners.base import runner_for
-from models.scoring.frames import Frame, NetworkOutput, open_frames, read_8_bits
+from models.scoring.frames import Frame, open_frames, read_8_bits
 from models.scoring.fusion import ALL_HEADS
+from models.scoring.heat import in_frame
 from models.scoring.masks import Mask
+from models.scoring.output import NetworkOutput
 from models.scoring.result import Inspection, Verdict
 from models.scoring.rules import hide_zones, speck_zones
 from models.storage.model import Model
@@ -23,6 +25,8 @@ DEVICE_TOLERANCE = 0.5
 # alone has moved a head by 2.5.
 HEAD_TOLERANCE = 3.0
 PIXEL_MAP_CUT = 1.5  # A mask from a pixel map starts this many deviations above the mean pixel.
+# The score rises by this much for an object that stands out twice as far as the usual clutter.
+SURROUNDINGS_WEIGHT = 50
 FROZEN = "frozen camera: this same frame was sent before, for another part"
 
 
@@ -49,27 +53,29 @@ class Inspector:
             yield frame if isinstance(frame, GyroscanError) else self.judge(frame.read(self.runner))
 
     def frame(self, photo: Photo) -> Frame:
-        return Frame(photo, self.spec.tiling, self.spec.levels)
+        return Frame.of(photo, self.spec.tiling, self.spec.levels)
 
     def judge(self, output: NetworkOutput, repeated: bool = False) -> Inspection:
         """Applies the rules. A `repeated` frame has already been sent for another part."""
         spec, rules, maps = self.spec, self.spec.rules, output.arrays
         reason = spec.limits.fault(output) or (FROZEN if repeated else None)
         if rules.zones is not None:
-            maps = hide_zones(maps, rules.zones, spec.network, spec.fusion)
+            maps = hide_zones(maps, rules.zones, output, spec.network, spec.fusion)
         result = self._decide(output, maps, reason)
         if rules.least_area:
             least = rules.least_area / spec.pixel_size(output.width, output.height) ** 2
-            zones = speck_zones(result.mask, least, margin=output.width / output.columns)
+            zones = speck_zones(result.mask, least, margin=output.view.width / output.columns)
             # Decide again without the specks, since one may have hidden a real defect.
             if zones is not None:
-                maps = hide_zones(maps, zones, spec.network, spec.fusion)
+                maps = hide_zones(maps, zones, output, spec.network, spec.fusion)
                 result = self._decide(output, maps, reason)
         return result
 
     def _decide(self, output: NetworkOutput, maps: Maps, reason: str | None) -> Inspection:
         spec, raw = self.spec, self.spec.network.raw_scores(maps)
         score, scale = spec.fusion.fuse(raw), spec.rules.mm_per_pixel
+        if "surroundings" in maps:
+            score += SURROUNDINGS_WEIGHT * float(maps["surroundings"].max())
         verdict: Verdict = (
             "uninspectable" if reason else "pass" if score <= self.threshold else "reject"
         )
@@ -86,12 +92,18 @@ class Inspector:
         )
 
     def _mask(self, output: NetworkOutput, maps: Maps, rejected: bool) -> Mask:
-        spec, size = self.spec, (output.width, output.height)
-        if not spec.pixel_levels:
-            return Mask(spec.fusion.heat(maps, spec.network.scorers), *size, rejected)
-        mean, deviation = spec.pixel_levels[spec.rules.localisation]
-        heat = (maps[spec.rules.localisation] - mean) / (PIXEL_MAP_CUT * deviation)
-        return Mask(heat, *size, rejected, cut=1.0)
+        spec = self.spec
+
+        def heat() -> np.ndarray:
+            if spec.pixel_levels:
+                mean, deviation = spec.pixel_levels[spec.rules.localisation]
+                values = (maps[spec.rules.localisation] - mean) / (PIXEL_MAP_CUT * deviation)
+            else:
+                values = spec.fusion.heat(maps, spec.network.scorers)
+            return in_frame(values, output, maps.get("surroundings"))
+
+        cut = 1.0 if spec.pixel_levels else None
+        return Mask(heat, *output.size, rejected, cut, grainy="guide" in maps)
 
     def warm_up(self) -> None:
         plan = self.spec.tiling.plan(*self.spec.frame_size)

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 from models.scoring.result import Inspection, Verdict
 
 if TYPE_CHECKING:
+    from models.images import locator
     from models.scoring import masks
 
 LONGEST_PART_ID = 200
@@ -53,6 +54,20 @@ class Region(BaseModel):
         return cls(box=Box(**box), area=found.area, peak=found.peak, mm=mm or None)
 
 
+class Pose(BaseModel):
+    """In the same pixels as the regions."""
+
+    x: float = Field(description="Of the part's centre.")
+    y: float
+    angle: float = Field(description="Degrees clockwise from the model's standard pose.")
+    outline: list[tuple[float, float]] = Field(description="A polygon: x and y of each corner.")
+
+    @classmethod
+    def of(cls, found: "locator.Pose") -> "Pose":
+        x, y, angle = (round(value, 1) for value in (found.x, found.y, found.angle))
+        return cls(x=x, y=y, angle=angle, outline=found.outline.round(1).tolist())
+
+
 class Scores(BaseModel):
     """Each model alone, in deviations above good parts."""
 
@@ -68,6 +83,7 @@ class ScoreReply(BaseModel):
     p_value: float = Field(description="The chance that a good part scores this high.")
     scores: Scores
     regions: list[Region] = Field(description="Worst first; empty unless rejected.")
+    pose: Pose | None = Field(description="Null if the model locates no part, or found none.")
     model: ModelName
     cached: bool
     part_id: PartId
@@ -86,6 +102,7 @@ class ScoreReply(BaseModel):
             regions=[
                 Region.of(found, inspection.mm_per_pixel) for found in inspection.mask.regions
             ],
+            pose=Pose.of(pose) if (pose := inspection.output.pose) else None,
             model=model,
             cached=cached,
             part_id=part_id,

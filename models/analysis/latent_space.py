@@ -92,7 +92,7 @@ def interpolation(model: Model, start: Photo, end: Photo) -> np.ndarray:
     detector, spec = model.detector().eval(), model.spec
     if not isinstance(detector, PaperDetector):
         raise GyroscanError("only a model of --preset paper decodes to pixels")
-    frames = [Frame(photo, spec.tiling, spec.levels) for photo in (start, end)]
+    frames = [Frame.of(photo, spec.tiling, spec.levels) for photo in (start, end)]
     if any(len(frame) > 1 for frame in frames):
         raise GyroscanError("each image must be one tile for this model: crop it to a square")
     ends = as_input(torch.from_numpy(np.stack([frame.tile(0).pixels for frame in frames])))

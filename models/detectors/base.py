@@ -27,6 +27,10 @@ class Detector(nn.Module, ABC):
     def summarise(self, sums: Tensors) -> Tensors:
         """From the sums over all tiles of each frame, its frame-wide maps and its embeddings."""
 
+    def patch_maps(self) -> list[str]:
+        """The names of the maps in which a patch beside a located part should count less."""
+        return []
+
     def prepare(self, device: torch.device, dtype: torch.dtype) -> None:
         """Gets ready to score on this device, using `dtype` where that is safe."""
         self.to(device)

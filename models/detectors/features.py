@@ -29,7 +29,7 @@ from models.heads.base import (
     VoteGroup,
     in_order,
 )
-from models.heads.scorer import Recipe, Vote
+from models.heads.scorer import PEAK_PATCHES, Maps, Recipe, Scores, Vote
 from models.numerics.dense import pack
 
 
@@ -57,12 +57,20 @@ class FeatureConfig(DetectorConfig):
         for head in sorted(self.scorers.values(), key=lambda head: issubclass(head, PatchHead)):
             for group, weight in head.votes(self.heads).items():
                 votes[group][head.name] = weight
-            if head.heat_share:
+            if own := head.heat(self.heads):
                 # If the shares would add up to more than 1, the earlier ones shrink.
-                room = min(1.0, (1 - head.heat_share) / (sum(heat.values()) or 1))
+                room = min(1.0, (1 - own) / (sum(heat.values()) or 1))
                 heat = {name: room * share for name, share in heat.items()}
-                heat[head.name] = head.heat_share
+                heat[head.name] = own
         return Recipe(tuple(Vote(weights, group.offset) for group, weights in votes.items()), heat)
+
+    def raw_scores(self, maps: Maps) -> Scores:
+        return {
+            name: head.image_score(
+                maps[name], self.heads.peak_patches if head.broad else PEAK_PATCHES
+            )
+            for name, head in self.scorers.items()
+        }
 
     def build(self) -> "FeatureDetector":
         return FeatureDetector(self)
@@ -80,6 +88,9 @@ class FeatureDetector(Detector):
 
     def each_head(self) -> list[Head]:
         return [head for head in self.heads.values() if isinstance(head, Head)]
+
+    def patch_maps(self) -> list[str]:
+        return [head.name for head in self.each_head() if isinstance(head, PatchHead)]
 
     def forward(self, pixels: Tensor, rows: Tensor, columns: Tensor) -> tuple[Tensors, Tensors]:
         detail = self.config.heads.detail

@@ -16,13 +16,21 @@ def descend(
     decay: float = 0.0,
 ) -> None:
     """Riemannian Adam. The learning rate falls to zero over the second half of the steps."""
-    optimiser = geoopt().optim.RiemannianAdam(parameters, rate, weight_decay=decay)
+    curved: list[Tensor] = []
+    flat: list[Tensor] = []
+    for parameter in parameters:
+        (curved if isinstance(parameter, geoopt().ManifoldParameter) else flat).append(parameter)
+    # In flat space it is plain Adam, which torch runs several times faster.
+    optimisers = [torch.optim.Adam(flat, rate, (0.9, 0.95), weight_decay=decay, fused=True)]
+    if curved:
+        optimisers.append(geoopt().optim.RiemannianAdam(curved, rate, weight_decay=decay))
     for step in range(steps):
-        optimiser.param_groups[0]["lr"] = rate * min(1.0, 2 * (1 - step / steps))
-        optimiser.zero_grad()
         with torch.enable_grad():
             loss().backward()
-        optimiser.step()
+        for optimiser in optimisers:
+            optimiser.param_groups[0]["lr"] = rate * min(1.0, 2 * (1 - step / steps))
+            optimiser.step()
+            optimiser.zero_grad()
 
 
 def random_rows(x: Tensor, count: int) -> Tensor:

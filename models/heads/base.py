@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 from torch import Tensor, nn
 
 from models.backbones.base import BackboneConfig
-from models.heads.scorer import Scorer
+from models.heads.scorer import PEAK_PATCHES, Scorer
 from models.members import Members
 
 if TYPE_CHECKING:
@@ -22,10 +22,15 @@ TYPICAL_LENGTH = 0.05
 
 @dataclass(frozen=True)
 class HeadsConfig:
+    """A stored model may lack a newer field. So its default must be what older models did."""
+
     curvature: float = -1.0
     features: int = 384  # Of a patch, after the projection.
     hidden: int = 256
     latent: int = 48
+    vae_blocks: int = 0
+    vae_weight: float = 0.15  # In the vote that it shares with the novelty and flaw heads.
+    relative_error: float = 0  # How much the SP-VAE's error is scaled by its reconstruction's size.
     directions: int = 128  # Outputs of the flaw head's metric.
     centres: int = 1536  # Of the novelty head and the flaw head.
     layouts: int = 256  # Centres of the layout head.
@@ -34,6 +39,8 @@ class HeadsConfig:
     detail_centres: int = 0  # Above 0, tiles come at twice the resolution for the detail head.
     taught_good_patches: int = 0
     defects: int = 0  # Taught defects.
+    peak_patches: int = PEAK_PATCHES  # For the heads that are `broad`.
+    whole_offset: float = 0  # Of the whole head's vote.
     fine_head_offset: float = 2  # Of the vote that the flaw or detail head has by itself.
 
     @property
@@ -85,6 +92,8 @@ class Head(Scorer, nn.Module, ABC):
 
     name: ClassVar[str]  # Also the name of its file, and of its map.
     order: ClassVar[int] = 100  # Heads are fitted and run in this order.
+    # Its score is the mean of more patches at a higher resolution, so that dust counts less.
+    broad: ClassVar[bool] = False
     heat_share: ClassVar[float] = 0  # Its share of the heat map, from which the mask is cut.
 
     def __init__(self, config: HeadsConfig, backbone: BackboneConfig) -> None:
@@ -99,6 +108,11 @@ class Head(Scorer, nn.Module, ABC):
     def votes(cls, config: HeadsConfig) -> dict[VoteGroup, float]:
         """Its weight in each vote that it takes part in."""
         return {VoteGroup(cls.name): 1}
+
+    @classmethod
+    def heat(cls, config: HeadsConfig) -> float:
+        """Its `heat_share` in a model of these sizes."""
+        return cls.heat_share
 
     @abstractmethod
     def fit(self, data: "TrainingSet") -> None: ...

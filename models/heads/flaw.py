@@ -63,8 +63,7 @@ def train_flaw_svdd(svdd: SVDD, patches: Patches, settings: Training) -> None:
     those of good ones. Training then pulls good patches to the frozen centres, and pushes flawed
     patches away.
     """
-    good, flawed = patches.good, patches.flawed
-    centres = _moved_to_means(patches.exemplars, good)
+    good, flawed, centres = patches.good, patches.flawed, patches.centres
     white = whitening(_residuals(good[-CANDIDATES // 2 :], centres), 1e-2)
     encoder, layer = cast(nn.Linear, svdd.encoder), cast(nn.Linear, svdd.layers[0].linear)
     residuals = product(_residuals(flawed, centres), white)
@@ -84,10 +83,3 @@ def train_flaw_svdd(svdd: SVDD, patches: Patches, settings: Training) -> None:
 
 def _residuals(x: Tensor, centres: Tensor) -> Tensor:
     return x - centres[nearest(x, centres)]
-
-
-def _moved_to_means(centres: Tensor, x: Tensor) -> Tensor:
-    """One step of k-means: each centre becomes the mean of itself and its nearest points."""
-    owners = nearest(x, centres)
-    counts = torch.bincount(owners, minlength=len(centres))[:, None]
-    return centres.index_add(0, owners, x) / (counts + 1)

@@ -16,7 +16,7 @@ class GridHead(FrameHead):
     svdd: GridSVDD
 
     @classmethod
-    def image_score(cls, anomaly_map: np.ndarray) -> float:
+    def image_score(cls, anomaly_map: np.ndarray, peak_patches: int = 1) -> float:
         return float(anomaly_map.max())
 
     def select(self, features: FrameFeatures) -> Tensor:

@@ -22,7 +22,7 @@ class LayoutHead(GridHead):
         return {LAYOUT_VOTE: 0.85}
 
     @classmethod
-    def image_score(cls, anomaly_map: np.ndarray) -> float:
+    def image_score(cls, anomaly_map: np.ndarray, peak_patches: int = 1) -> float:
         return float(anomaly_map.mean())
 
     @classmethod

@@ -30,6 +30,7 @@ class Scale(nn.Module):
 class NoveltyHead(PatchHead):
     name = "novelty"
     order = 10
+    broad = True
     heat_share = 0.44
 
     def __init__(self, config: HeadsConfig, backbone: BackboneConfig) -> None:
@@ -55,7 +56,7 @@ class NoveltyHead(PatchHead):
         return PatchMap(shorter)
 
     def fit(self, data: TrainingSet) -> None:
-        self.svdd.centres.place(self.svdd.embed(data.patches.exemplars))
+        self.svdd.centres.place(self.svdd.embed(data.patches.centres))
 
     def learn_good(self, lesson: GoodLesson) -> None:
         points = self.svdd.embed(lesson.unusual_patches(None))

@@ -22,10 +22,10 @@ class Scorer:
     zone_cover: ClassVar[float] = 0.5  # A place is ignored if zones cover this much of it.
 
     @classmethod
-    def image_score(cls, anomaly_map: np.ndarray) -> float:
+    def image_score(cls, anomaly_map: np.ndarray, peak_patches: int = PEAK_PATCHES) -> float:
         """The mean of the worst patches, less a share of the median patch."""
         values = np.sort(anomaly_map, axis=None)
-        return float(values[-PEAK_PATCHES:].mean() - cls.background * values[len(values) // 2])
+        return float(values[-peak_patches:].mean() - cls.background * values[len(values) // 2])
 
     @classmethod
     def hide(cls, anomaly_map: np.ndarray, zones: np.ndarray, usual: float) -> np.ndarray:

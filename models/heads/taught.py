@@ -31,7 +31,7 @@ class TaughtHead(PatchHead):
         return {VoteGroup(cls.name, offset=2): 1}
 
     @classmethod
-    def image_score(cls, anomaly_map: np.ndarray) -> float:
+    def image_score(cls, anomaly_map: np.ndarray, peak_patches: int = 1) -> float:
         return float(anomaly_map.max())
 
     def forward(self, features: TileFeatures) -> PatchMap:

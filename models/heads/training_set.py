@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from models.numerics.dense import product
-from models.numerics.linear import CHUNK, farthest_points, spectrum
+from models.numerics.linear import CHUNK, farthest_points, moved_to_means, spectrum
 
 CANDIDATES = 30_000  # At most this many good patches are searched for exemplars.
 
@@ -14,10 +14,11 @@ CANDIDATES = 30_000  # At most this many good patches are searched for exemplars
 @dataclass(frozen=True)
 class Training:
     vae_steps: int = 300
+    vae_batch: int = 512
     svdd_steps: int = 60
     batch: int = 256
     beta: float = 0.1
-    noise: float = 0.5
+    noise: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -49,16 +50,19 @@ class Patches:
 
     good: Tensor
     flawed: Tensor  # With a drawn defect.
-    exemplars: Tensor  # A few good patches, chosen so that every good patch is near one.
+    varied: Tensor  # Exemplars: good patches, chosen so that every good patch is near one.
+    centres: Tensor  # Fewer points that do the same. Each is the mean of the patches around it.
 
     @classmethod
-    def fit(cls, projection: nn.Linear, good: Tensor, flawed: Tensor, exemplars: int) -> "Patches":
+    def fit(cls, projection: nn.Linear, good: Tensor, flawed: Tensor, centres: int) -> "Patches":
         """Fits the projection to backbone features, and applies it to them."""
         flawed = flawed if len(flawed) else good[:1]
         _fit_projection(projection, good[:CANDIDATES], flawed)
         good = project(projection, good)
-        chosen = farthest_points(good[:CANDIDATES], exemplars)
-        return cls(good, project(projection, flawed), good[chosen])
+        count = max(centres, min(3 * centres, len(good) // 4))
+        varied = good[farthest_points(good[:CANDIDATES], count)]
+        means = moved_to_means(varied[:centres], good)
+        return cls(good, project(projection, flawed), varied, means)
 
 
 @dataclass(frozen=True)

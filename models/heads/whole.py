@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from models.backbones.base import BackboneConfig
-from models.heads.base import FrameFeatures, HeadsConfig
+from models.heads.base import FrameFeatures, HeadsConfig, VoteGroup
 from models.heads.grid import GridHead
 from models.heads.training_set import TrainingSet
 from models.networks.svdd import GridSVDD
@@ -24,6 +24,10 @@ class WholeHead(GridHead):
     @classmethod
     def wanted(cls, config: HeadsConfig) -> bool:
         return config.wholes > 0
+
+    @classmethod
+    def votes(cls, config: HeadsConfig) -> dict[VoteGroup, float]:
+        return {VoteGroup(cls.name, config.whole_offset): 1}
 
     @classmethod
     def hide(cls, anomaly_map: np.ndarray, zones: np.ndarray, usual: float) -> np.ndarray:

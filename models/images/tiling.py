@@ -7,14 +7,19 @@ from itertools import pairwise
 
 import cv2
 import numpy as np
-from PIL import Image
 
 from models.errors import ImageTooLarge
+from models.images import foreground
+from models.images.locator import Locator
+from models.images.view import View
 
 MAX_PATCHES = 500_000
 WRONG_SHAPE_SIDE = 8  # Patches per side for a frame whose aspect ratio the model refuses.
 # The smallest defect that is found, in the network's pixels: half a backbone patch.
 SMALLEST_DEFECT = 7
+
+Region = tuple[float, float, float, float]  # Left, top, right and bottom, as shares of the frame.
+WHOLE: Region = (0, 0, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -67,42 +72,57 @@ class Tile:
 
 @dataclass(frozen=True)
 class Plan:
-    """How one frame is resized and cut. Nothing is cropped or padded."""
+    """How the view of one frame is resized and cut."""
 
-    width: int
+    width: int  # Of the frame.
     height: int
+    view: View  # If there is a locator, it moves the view to the part.
+    locator: Locator | None
     patch_size: int
     rows: int
     columns: int
     places: list[tuple[Span, Span]]
+    guided: bool = False
 
     @property
     def shrink(self) -> int:
         """How far the decoder may reduce the frame before any tile would lose detail."""
-        spare = min(self.width / self.columns, self.height / self.rows) / self.patch_size
+        spare = min(self.view.width / self.columns, self.view.height / self.rows) / self.patch_size
+        if self.locator:
+            # Turning blurs a little, so it needs some pixels to spare.
+            spare = min(spare / 1.08, foreground.scale_for(self.width, self.height))
         return next(factor for factor in (8, 4, 2, 1) if factor <= max(spare, 1))
 
     @property
     def smallest_defect(self) -> float:
-        return SMALLEST_DEFECT * self.width / self.columns / self.patch_size
+        return SMALLEST_DEFECT * self.view.width / self.columns / self.patch_size
+
+    @property
+    def pixels_needed(self) -> float:
+        """A frame with this many pixels would just fill the network's input."""
+        share = self.view.width * self.view.height / (self.width * self.height)
+        return self.rows * self.columns * self.patch_size**2 / share
 
     def blank_tile(self) -> Tile:
         rows, columns = self.places[0]
         shape = rows.stop * self.patch_size, columns.stop * self.patch_size, 3
         return Tile(np.zeros(shape, np.uint8), rows, columns)
 
-    def cut(self, image: Image.Image, index: int) -> Tile:
-        """One tile of the frame, which was decoded with this plan's `shrink`."""
+    def cut(self, pixels: np.ndarray, index: int) -> Tile:
+        """One tile of the upright view, which was decoded with this plan's `shrink`."""
         rows, columns = self.places[index]
-        x, y = image.width / self.columns, image.height / self.rows
-        box = columns.start * x, rows.start * y, columns.stop * x, rows.stop * y
+        x, y = pixels.shape[1] / self.columns, pixels.shape[0] / self.rows
+        piece = pixels[
+            round(rows.start * y) : round(rows.stop * y),
+            round(columns.start * x) : round(columns.stop * x),
+        ]
         size = (
             (columns.stop - columns.start) * self.patch_size,
             (rows.stop - rows.start) * self.patch_size,
         )
         # Shrink by averaging, so that a thin line is not lost between samples.
         how = cv2.INTER_AREA if min(x, y) > self.patch_size else cv2.INTER_CUBIC
-        tile = cv2.resize(np.asarray(image.crop(box)), size, interpolation=how)
+        tile = cv2.resize(piece, size, interpolation=how)
         if tile.ndim == 2:
             tile = cv2.cvtColor(tile, cv2.COLOR_GRAY2RGB)
         return Tile(tile, rows, columns)
@@ -110,7 +130,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Tiling:
-    patches: int  # The target number of patches in a frame, whatever its size and shape.
+    patches: int  # The target number of patches in a view, whatever its size and shape.
     patch_size: int = 14  # Side of a patch in the network's pixels.
     min_side: int = 6  # The fewest patches across a thin part, even if that exceeds `patches`.
     tile_side: int = 22  # A tile has at most tile_side² patches.
@@ -121,22 +141,32 @@ class Tiling:
     smallest_defect: float | None = None
     # A frame with an aspect ratio outside this range is resized to one small square tile.
     aspects: tuple[float, float] | None = None
+    # The view is the part that the locator finds, or the region, or else the whole frame.
+    locator: Locator | None = None
+    region: Region | None = None
+    guided: bool = False  # Frames keep a grey copy of the view, to refine the mask.
+
+    def view(self, width: int, height: int) -> View:
+        if self.locator:
+            return View(width / 2, height / 2, *self.locator.view_size(width, height))
+        left, top, right, bottom = np.multiply(self.region or WHOLE, (width, height) * 2).tolist()
+        return View((left + right) / 2, (top + bottom) / 2, right - left, bottom - top)
 
     def plan(self, width: int, height: int) -> Plan:
         if self.aspects and not self.aspects[0] <= width / height <= self.aspects[1]:
-            (span,) = self._spans(WRONG_SHAPE_SIDE, WRONG_SHAPE_SIDE)
-            return Plan(
-                width, height, self.patch_size, WRONG_SHAPE_SIDE, WRONG_SHAPE_SIDE, [(span, span)]
-            )
+            side, view = WRONG_SHAPE_SIDE, View.whole(width, height)
+            (span,) = self._spans(side, side)
+            return Plan(width, height, view, None, self.patch_size, side, side, [(span, span)])
+        view = self.view(width, height)
+        short, long = sorted((view.width, view.height))
         # The side of one patch, in the frame's pixels.
-        pitch = max(math.sqrt(width * height / self.patches), self.patch_size / self.max_zoom)
+        pitch = max(math.sqrt(short * long / self.patches), self.patch_size / self.max_zoom)
         if self.smallest_defect:
             pitch = min(
                 pitch,
                 self.patch_size * max(self.smallest_defect / SMALLEST_DEFECT, 1 / self.max_zoom),
             )
         # Rounding the short side first and the long side to match keeps patches square.
-        short, long = sorted((width, height))
         least = self.tile_side if self.fixed else min(self.min_side, math.ceil(short / 4))
         across = max(round(short / pitch), least)
         along = round(across * long / short)
@@ -147,9 +177,10 @@ class Tiling:
             )
         narrow = self._spans(across, self.tile_side)
         wide = self._spans(along, self.tile_side**2 // narrow[0].stop)
-        rows, columns = (narrow, wide) if height <= width else (wide, narrow)
+        rows, columns = (narrow, wide) if view.height <= view.width else (wide, narrow)
         places = [(row, column) for row in rows for column in columns]
-        return Plan(width, height, self.patch_size, rows[0].frame, columns[0].frame, places)
+        grid = rows[0].frame, columns[0].frame
+        return Plan(width, height, view, self.locator, self.patch_size, *grid, places, self.guided)
 
     def _spans(self, patches: int, longest: int) -> list[Span]:
         """The fewest equal spans that cover the patches and overlap enough."""

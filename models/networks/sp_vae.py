@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from models.geometry.layers import Gyroplane
 from models.geometry.space import Space
 from models.geometry.wrapped_normal import WrappedNormal
+from models.numerics.dense import LinearGELU
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,20 @@ class SPVAEConfig:
     curvature: float = -1.0
     hidden: int = 400
     latent: int = 48
+    blocks: int = 0  # Residual blocks on each side of the latent space.
+
+
+class Residual(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.up, self.down = LinearGELU(width, 2 * width), nn.Linear(2 * width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.down(self.up(nn.functional.layer_norm(x, x.shape[-1:])))
+
+
+def _blocks(config: SPVAEConfig) -> nn.Sequential:
+    return nn.Sequential(*(Residual(config.hidden) for _ in range(config.blocks)))
 
 
 class SPVAE(nn.Module):
@@ -29,9 +44,11 @@ class SPVAE(nn.Module):
         self.head = nn.Linear(config.hidden, 2 * config.latent)
         self.gyroplane = Gyroplane(self.space, config.latent, config.hidden)
         self.decoder = decoder
+        self.encoder_blocks = _blocks(config)
+        self.decoder_blocks = _blocks(config)
 
     def _encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        tangent, spread = self.head(self.encoder(x)).chunk(2, -1)
+        tangent, spread = self.head(self.encoder_blocks(self.encoder(x))).to(x.dtype).chunk(2, -1)
         return self.space.exp0(tangent * (self.prior_scale / 2)), spread
 
     def posterior(self, x: Tensor) -> WrappedNormal:
@@ -39,7 +56,7 @@ class SPVAE(nn.Module):
         return WrappedNormal(self.space, mean, self.prior_scale * (spread - 2).sigmoid() + 1e-4)
 
     def decode(self, z: Tensor) -> Tensor:
-        return self.decoder(self.gyroplane(z) / self.prior_scale)
+        return self.decoder(self.decoder_blocks(self.gyroplane(z) / self.prior_scale))
 
     def elbo(self, x: Tensor, beta: float, noise: float = 0.0) -> Tensor:
         """log p(x|z) - β (log q(z|x) - log p(z)) for each input, from one sample of z.

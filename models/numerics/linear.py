@@ -49,3 +49,10 @@ def nearest(x: Tensor, centres: Tensor) -> Tensor:
     half = (centres * centres).sum(-1) / 2
     parts = [product(part, centres).sub_(half).numpy().argmax(1) for part in x.split(512)]
     return torch.cat([torch.from_numpy(part) for part in parts])
+
+
+def moved_to_means(centres: Tensor, x: Tensor) -> Tensor:
+    """One step of k-means: each centre becomes the mean of itself and its nearest points."""
+    owners = nearest(x, centres)
+    counts = torch.bincount(owners, minlength=len(centres))[:, None]
+    return centres.index_add(0, owners, x) / (counts + 1)

@@ -43,7 +43,7 @@ class Regions(nn.Module):
         """[rows, columns, filters + backbone features]."""
         tiling = Tiling(patches=1, tile_side=28, smallest_defect=SMALLEST_DEFECT / self.zoom.item())
         plan = tiling.plan(*pixels.shape[1::-1])
-        image = Image.fromarray(pixels).reduce(plan.shrink)
+        image = np.asarray(Image.fromarray(pixels).reduce(plan.shrink))
         grid = torch.empty(plan.rows, plan.columns, len(self.weights))
         for index, (rows, columns) in enumerate(plan.places):
             tile = plan.cut(image, index).pixels

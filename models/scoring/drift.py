@@ -11,8 +11,9 @@ import numpy as np
 from scipy.optimize import nnls
 
 from models.images.disturbances import blurred, lit, moved
-from models.scoring.frames import ALIGNED, NetworkOutput, aligned
+from models.scoring.frames import ALIGNED, aligned
 from models.scoring.limits import ImageStats
+from models.scoring.output import NetworkOutput
 
 CAUSES = ("light", "focus", "shift", "product")
 WINDOW = 100  # The number of recent frames that are compared with the baseline.

@@ -1,70 +1,50 @@
-"""One frame on its way through the network: decoded, cut into tiles, and put together again."""
+"""One frame on its way through the network: located, cut into tiles, and put together again."""
 
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import astuple
 from pathlib import Path
 from threading import Lock
 
 import cv2
 import numpy as np
 from PIL import Image
-from safetensors.numpy import load, save
 
 from models.errors import GyroscanError
+from models.images import foreground
 from models.images.datasets import opened
 from models.images.levels import Levels
 from models.images.photo import Photo
-from models.images.tiling import Tile, Tiling
+from models.images.tiling import Plan, Tile, Tiling
 from models.runners.base import Arrays, Runner, TileOutput
+from models.scoring.output import STATISTICS, NetworkOutput
 
-STATISTICS = ("brightness", "contrast", "sharpness", "glare")
 THUMBNAIL = 32
 ALIGNED = 0.8  # Two thumbnails with a higher correlation show the same scene.
 READ_AHEAD = 3
+WHITE = 250
+MORE_LIGHT = 1.2  # An ordinary change of light. What it would turn white is not glare.
+OFF_PART_WEIGHT = 0.5  # Of the patches beside the part, where dust is usual and does no harm.
+GUIDE_SIDE, MOST_GUIDE_PIXELS = 7, 512 * 512  # Pixels of the guide for a patch, and in all.
 
 TileJob = tuple["Frame", int]  # A frame, and the index of one of its tiles.
-
-
-@dataclass(frozen=True)
-class NetworkOutput:
-    """All that the network says about a frame, before any rule. This is what the cache holds."""
-
-    width: int
-    height: int
-    rows: int  # Of patches.
-    columns: int
-    arrays: Arrays  # The detector's maps and embeddings, "statistics", "thumbnail" and "checksum".
-
-    def embedding(self, of: str = "sp_vae") -> np.ndarray:
-        return self.arrays[f"{of}_embedding"]
-
-    @property
-    def identity(self) -> bytes:
-        """Is the same for the same picture, whatever metadata or padding its file has."""
-        return self.arrays["checksum"].tobytes() + self.arrays["thumbnail"].tobytes()
-
-    def to_bytes(self) -> bytes:
-        size = np.array([self.width, self.height, self.rows, self.columns])
-        return save({**self.arrays, "size": size})
-
-    @classmethod
-    def from_bytes(cls, data: bytes) -> "NetworkOutput":
-        arrays = load(data)
-        width, height, rows, columns = arrays.pop("size").tolist()
-        return cls(width, height, rows, columns, arrays)
 
 
 class Frame:
     """Cuts a tile only when it is needed and keeps only its maps, so memory stays small."""
 
-    def __init__(self, photo: Photo, tiling: Tiling, levels: Levels) -> None:
-        self.plan = tiling.plan(photo.width, photo.height)
-        self.image = photo.decode(levels, self.plan.shrink)
-        self._checksum = np.array([photo.checksum], np.int64)
-        small = self.image.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BOX, reducing_gap=2)
+    def __init__(self, image: Image.Image, plan: Plan, checksum: int = 0) -> None:
+        """`image` is the whole frame, reduced by the plan's `shrink`."""
+        self.image, self.plan, size = image, plan, (plan.width, plan.height)
+        small = image.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BOX, reducing_gap=2)
         self.thumbnail = np.asarray(small.convert("L"))
+        locator = plan.locator
+        self.located = locator and locator.find(foreground.small_copy(image, *size), *size)
+        self._view = self.located.view if self.located else plan.view
+        self._upright = self._view.cut(np.asarray(image), size, cv2.INTER_CUBIC)
+        self._checksum = np.array([checksum], np.int64)
         self.untaken = deque(range(len(self)))  # Tiles that no batch has taken yet.
         self.unfinished = set(self.untaken)  # Tiles whose output has not been added yet.
         self._statistics = np.zeros((len(self), len(STATISTICS)), np.float32)
@@ -72,6 +52,13 @@ class Frame:
         self._sums: Arrays = {}
         self._adding = Lock()  # On a GPU, two batches may hold tiles of this frame.
         self._first_tile = self._cut(0)  # Most frames have only this one. Cut it while decoding.
+        whole = self._first_tile.pixels if len(self) == 1 else self._upright
+        self._guide = _guide(whole, plan) if plan.guided else {}
+
+    @classmethod
+    def of(cls, photo: Photo, tiling: Tiling, levels: Levels) -> "Frame":
+        plan = tiling.plan(photo.width, photo.height)
+        return cls(photo.decode(levels, plan.shrink), plan, photo.checksum)
 
     def __len__(self) -> int:
         return len(self.plan.places)
@@ -80,7 +67,7 @@ class Frame:
         return self._cut(index) if index else self._first_tile
 
     def _cut(self, index: int) -> Tile:
-        tile = self.plan.cut(self.image, index)
+        tile = self.plan.cut(self._upright, index)
         self._statistics[index] = _statistics(tile.pixels)
         return tile
 
@@ -116,7 +103,14 @@ class Frame:
         if not all(np.isfinite(array).all() for array in arrays.values()):
             raise FloatingPointError("the network gave numbers that are not finite")
         arrays |= {"statistics": self._statistics.mean(0), "thumbnail": self.thumbnail}
-        arrays["checksum"] = self._checksum
+        arrays |= {"checksum": self._checksum, "view": np.array(astuple(self._view))}
+        arrays |= self._guide
+        if located := self.located:
+            for name in runner.detector.patch_maps():
+                arrays[name] = arrays[name] * _weights(located.cover, arrays[name].shape)
+            arrays["surroundings"] = located.surroundings
+            if pose := located.pose:
+                arrays |= {"pose": np.array([pose.x, pose.y, pose.angle]), "outline": pose.outline}
         plan = self.plan
         return NetworkOutput(plan.width, plan.height, plan.rows, plan.columns, arrays)
 
@@ -136,15 +130,29 @@ def run_batch(batch: Sequence[TileJob], runner: Runner) -> None:
 
 def read_8_bits(data: bytes, tiling: Tiling, runner: Runner) -> NetworkOutput:
     """For an image that gyroscan made itself, whose levels are already scaled for the model."""
-    return Frame(Photo(data), tiling, Levels()).read(runner)
+    return Frame.of(Photo(data), tiling, Levels()).read(runner)
 
 
 def _statistics(pixels: np.ndarray) -> np.ndarray:
     grey = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
     mean, deviation = cv2.meanStdDev(grey)
     edges = cv2.meanStdDev(cv2.Laplacian(grey, cv2.CV_16S))[1]
-    glare = np.count_nonzero(grey >= 250) / grey.size
-    return np.array([mean.item(), deviation.item(), edges.item(), glare], np.float32)
+    white = (np.count_nonzero(grey >= level) / grey.size for level in (WHITE, WHITE / MORE_LIGHT))
+    return np.array([mean.item(), deviation.item(), edges.item(), *white], np.float32)
+
+
+def _weights(cover: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """A patch has its full weight if at least half of it is on the part."""
+    share = cv2.resize(cover, shape[::-1], interpolation=cv2.INTER_AREA)
+    return OFF_PART_WEIGHT + (1 - OFF_PART_WEIGHT) * np.minimum(2 * share, 1)
+
+
+def _guide(view: np.ndarray, plan: Plan) -> Arrays:
+    side = min(GUIDE_SIDE, math.isqrt(MOST_GUIDE_PIXELS // (plan.rows * plan.columns)))
+    if side < 2:  # The patches are then about as fine as a guide could be.
+        return {}
+    small = cv2.resize(view, (side * plan.columns, side * plan.rows), interpolation=cv2.INTER_AREA)
+    return {"guide": small if small.ndim == 2 else cv2.cvtColor(small, cv2.COLOR_RGB2GRAY)}
 
 
 def aligned(thumbnails: np.ndarray) -> bool:
@@ -163,7 +171,7 @@ def open_frames(
     def decode(file: Path) -> Frame | GyroscanError:
         try:
             with opened(file) as data:
-                return Frame(Photo(data), tiling, levels)
+                return Frame.of(Photo(data), tiling, levels)
         except GyroscanError as error:
             return error
 

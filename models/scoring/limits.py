@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from models.images.tiling import Tiling
-from models.scoring.frames import STATISTICS, NetworkOutput
+from models.scoring.output import NetworkOutput
 
 ASPECT_SLACK = 1.2
 
@@ -22,10 +22,10 @@ class ImageStats:
 
     @classmethod
     def of(cls, output: NetworkOutput) -> "ImageStats":
-        s = dict(zip(STATISTICS, output.arrays["statistics"].tolist(), strict=True))
-        focus = s["sharpness"] / max(s["contrast"], 1)
+        s = output.statistic
+        focus = s("sharpness") / max(s("contrast"), 1)
         aspect = output.width / output.height
-        return cls(s["brightness"], s["glare"], focus, aspect, output.rows * output.columns)
+        return cls(s("brightness"), s("glare"), focus, aspect, output.rows * output.columns)
 
 
 def fewest_pixels(sizes: Sequence[Sequence[int]], tiling: Tiling) -> int:
@@ -36,9 +36,7 @@ def fewest_pixels(sizes: Sequence[Sequence[int]], tiling: Tiling) -> int:
     slack = 1.3 * (largest / smallest) ** min(0.5, 8 / len(sizes))
     # The network's input may be smaller still. But below a third of the side (a ninth of the
     # pixels), the camera itself loses detail.
-    return round(
-        min(smallest / slack, max(plan.rows * plan.columns * plan.patch_size**2, smallest / 9))
-    )
+    return round(min(smallest / slack, max(plan.pixels_needed, smallest / 9)))
 
 
 @dataclass(frozen=True)
@@ -52,8 +50,13 @@ class Limits:
 
     @classmethod
     def around(
-        cls, all_stats: Sequence[ImageStats], sizes: Sequence[tuple[int, int]], tiling: Tiling
+        cls,
+        all_stats: Sequence[ImageStats],
+        near_glare: float,
+        sizes: Sequence[tuple[int, int]],
+        tiling: Tiling,
     ) -> "Limits":
+        """`near_glare` is the most of a good frame that a little more light would turn white."""
         glare = max(stats.glare for stats in all_stats)
         narrowest, widest = (
             min(stats.aspect for stats in all_stats),
@@ -63,7 +66,7 @@ class Limits:
         slack = ASPECT_SLACK * (widest / narrowest) ** 0.5
         return cls(
             darkest=0.35 * min(stats.brightness for stats in all_stats),
-            most_glare=glare + 0.3,
+            most_glare=max(glare + 0.3, near_glare + 0.05),
             least_focus=0.3 * min(stats.focus for stats in all_stats),
             aspects=(narrowest / slack, widest * slack),
             fewest_patches=min(stats.patches for stats in all_stats) // 2,
@@ -93,4 +96,6 @@ class Limits:
             )
         if stats.focus < self.least_focus:
             return f"blurred or blank: focus is {stats.focus:.3f}, the limit {self.least_focus:.3f}"
+        if output.part_is_lost:
+            return "no part found: nothing of the part's size stands out from the background"
         return None

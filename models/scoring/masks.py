@@ -1,6 +1,7 @@
 """Turns a heat map into the defect mask and its regions. The two always match exactly."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,6 +10,7 @@ import numpy as np
 
 WORKING_PIXELS = 192 * 192
 EDGE_SHARE = 0.55  # A defect ends where the heat falls below this share of its own peak.
+CRUMB_SHARE = 0.05  # A loose piece with less of its defect's area than this is dropped.
 DEFECT_HEAT = 2.0  # A peak this high is always marked, even if another one is much higher.
 
 
@@ -27,11 +29,25 @@ class Mask:
     """
 
     def __init__(
-        self, heat: np.ndarray, width: int, height: int, rejected: bool, cut: float | None = None
+        self,
+        heat: Callable[[], np.ndarray],
+        width: int,
+        height: int,
+        rejected: bool,
+        cut: float | None = None,
+        grainy: bool = False,
     ) -> None:
-        """Without a `cut`, each defect's edge is found from its own peak."""
-        self._heat, self._rejected, self._cut = heat, rejected, cut
-        self.width, self.height = width, height
+        """`heat` gives a raster of the frame. Most parts pass, and then it is not called.
+
+        Without a `cut`, each defect's edge is found from its own peak. `grainy` heat follows the
+        image's grain, which leaves crumbs along that edge.
+        """
+        self._make_heat, self._rejected, self._cut = heat, rejected, cut
+        self.width, self.height, self._grainy = width, height, grainy
+
+    @cached_property
+    def _heat(self) -> np.ndarray:
+        return self._make_heat()
 
     @cached_property
     def _edges(self) -> tuple[np.ndarray, np.ndarray]:
@@ -50,7 +66,8 @@ class Mask:
         if not self._rejected:
             return np.zeros(size[::-1], np.uint8), []
         if self._cut is None:
-            raster = _around_peaks(heat := cv2.resize(self._heat, size)).view(np.uint8)
+            heat = cv2.resize(self._heat, size)
+            raster = _around_peaks(heat, self._grainy).view(np.uint8)
         else:
             heat = cv2.resize(self._heat, size, interpolation=cv2.INTER_NEAREST_EXACT)
             raster = (heat >= min(self._cut, heat.max())).view(np.uint8)
@@ -85,14 +102,22 @@ class Mask:
         return cv2.resize(self._heat, (self.width, self.height))
 
 
-def _around_peaks(heat: np.ndarray) -> np.ndarray:
+def _around_peaks(heat: np.ndarray, grainy: bool) -> np.ndarray:
     """Thresholds at a low level, then thresholds each component at a share of its own peak."""
     top, raster = float(heat.max()), np.zeros(heat.shape, bool)
     for window, component in _components(heat >= min(top, EDGE_SHARE * min(top, DEFECT_HEAT))):
         peak = float(heat[window][component].max())
         if peak >= min(DEFECT_HEAT, top - 0.15 * abs(top)):
-            raster[window] |= component & (heat[window] >= min(peak, EDGE_SHARE * peak))
+            defect = component & (heat[window] >= min(peak, EDGE_SHARE * peak))
+            raster[window] |= _without_crumbs(defect, heat[window] == peak) if grainy else defect
     return raster
+
+
+def _without_crumbs(defect: np.ndarray, at_peak: np.ndarray) -> np.ndarray:
+    labels = cv2.connectedComponents(defect.view(np.uint8))[1]
+    kept = np.bincount(labels.ravel()) >= CRUMB_SHARE * defect.sum()
+    kept[labels[at_peak]] = True
+    return np.asarray(defect & kept[labels])
 
 
 def _components(raster: np.ndarray) -> list[tuple[tuple[slice, slice], np.ndarray]]:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
-    from models.scoring.frames import NetworkOutput
     from models.scoring.masks import Mask
+    from models.scoring.output import NetworkOutput
 
 Verdict = Literal["pass", "reject", "uninspectable"]
 

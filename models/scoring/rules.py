@@ -17,6 +17,7 @@ from models.images.painted import marked_pixels
 from models.images.photo import Photo
 from models.scoring.fusion import Fusion
 from models.scoring.masks import Mask
+from models.scoring.output import NetworkOutput
 
 Localisation = Literal["reconstruction", "gradient"]
 
@@ -85,10 +86,14 @@ def speck_zones(mask: Mask, least_area: float, margin: float) -> np.ndarray | No
 
 
 def hide_zones(
-    maps: Maps, zones: np.ndarray, network: DetectorConfig, fusion: Fusion
+    maps: Maps, zones: np.ndarray, output: NetworkOutput, network: DetectorConfig, fusion: Fusion
 ) -> dict[str, np.ndarray]:
-    """The maps, with the values inside the zones lowered to those of a good part."""
+    """The maps, with the values inside the frame's zones lowered to those of a good part."""
     hidden = dict(maps)
+    if (objects := maps.get("surroundings")) is not None:
+        cover = cv2.resize(zones, objects.shape[::-1], interpolation=cv2.INTER_AREA)
+        hidden["surroundings"] = objects * (cover == 0)
+    zones = output.view.cut(zones, output.size)
     for name, scorer in network.scorers.items():
         hidden[name] = scorer.hide(maps[name], zones, fusion.floors[name])
     for name in network.pixel_maps:

@@ -25,7 +25,7 @@ from models.storage.stored_names import spec_to_stored, weights_from_stored, wei
 
 # Increase this when the same weights and image give a different `NetworkOutput`. That invalidates
 # the cached outputs.
-OUTPUT_VERSION = 3
+OUTPUT_VERSION = 4
 
 
 def _detector_config(fields: dict[str, Any]) -> DetectorConfig:

@@ -16,13 +16,14 @@ from models.images.encoding import bmp
 from models.images.photo import Photo
 from models.runners.base import Arrays, Runner
 from models.scoring import drift
-from models.scoring.frames import Frame, NetworkOutput, read_8_bits
+from models.scoring.frames import Frame, read_8_bits
 from models.scoring.fusion import Fusion
 from models.scoring.limits import ImageStats
+from models.scoring.output import NetworkOutput
 from models.training.job import Job
 
 TYPICAL_IMAGES, WORST_IMAGES = 16, 8
-IMAGE_PIXELS = 400_000
+IMAGE_PIXELS = 400_000, 1_500_000  # The least and the most that a stored image is reduced to.
 # Patch features are stored for at most FRAMES frames. From each frame, the PATCHES most unusual
 # patches are stored.
 FRAMES, PATCHES = 100, 200
@@ -36,6 +37,7 @@ class HeldOut:
     scores: dict[str, float]
     medians: dict[str, float]
     stats: ImageStats
+    near_glare: float
     pixel_moments: dict[str, tuple[float, float]]
 
     @classmethod
@@ -44,7 +46,8 @@ class HeldOut:
         medians = {name: float(np.median(output.arrays[name])) for name in scores}
         maps = {name: output.arrays[name] for name in network.pixel_maps}
         moments = {name: (float(m.mean()), float((m * m).mean())) for name, m in maps.items()}
-        return cls(image, scores, medians, ImageStats.of(output), moments)
+        near_glare = output.statistic("near_glare")
+        return cls(image, scores, medians, ImageStats.of(output), near_glare, moments)
 
     @staticmethod
     def fusion(recipe: Recipe, rows: Sequence["HeldOut"]) -> Fusion:
@@ -113,9 +116,10 @@ def _typical_and_worst(scores: Sequence[float]) -> list[int]:
 
 
 def _small_copy(frame: Frame) -> np.ndarray:
-    """The frame as JPEG bytes, reduced to about IMAGE_PIXELS pixels if it is larger."""
+    """The frame as JPEG bytes. A large frame is reduced, as far as the network's input allows."""
     image, file = frame.image, io.BytesIO()
-    scale = min(1.0, math.sqrt(IMAGE_PIXELS / (image.width * image.height)))
+    pixels = np.clip(2 * frame.plan.pixels_needed, *IMAGE_PIXELS)
+    scale = min(1.0, math.sqrt(pixels / (image.width * image.height)))
     size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
     image.resize(size, Image.Resampling.BICUBIC).save(file, "JPEG", quality=95, subsampling=0)
     return np.frombuffer(file.getvalue(), np.uint8)

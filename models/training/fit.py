@@ -18,7 +18,7 @@ from models.scoring.frames import read_8_bits
 from models.scoring.limits import Limits
 from models.scoring.rules import Rules
 from models.storage.model import Model, Spec
-from models.training import evidence
+from models.training import evidence, framing
 from models.training.feature_learner import FeatureLearner
 from models.training.job import Job
 from models.training.presets import Preset
@@ -35,6 +35,7 @@ class Fitted:
     copies: int  # Images that repeat another, exactly or nearly.
     suspects: list[Path]  # Left out because they look defective, worst first.
     most_unusual: list[Path]  # The highest-scoring images that were kept. They set the threshold.
+    not_located: str | None  # Why the whole frame is inspected, if `fit` looked for a part.
 
 
 def fit(
@@ -42,6 +43,7 @@ def fit(
     preset: Preset,
     rules: Rules,
     *,
+    region: framing.RegionChoice = "part",
     backbone_weights: Path | None = None,
     bit_depth: int | None = None,
     device: str = "auto",
@@ -66,6 +68,7 @@ def fit(
         backbone_weights,
         run_folder,
     )
+    job, not_located = framing.choose(job, preset, region)
     torch.manual_seed(seed)
     learner = preset.learner(job)
     groups = duplicate_groups(learner.thumbnails)
@@ -75,7 +78,7 @@ def fit(
     most = max(CALIBRATION_IMAGES, round(5 / rules.false_reject_rate))
     screening = Screening(job, learner, groups, most)
     if isinstance(learner, FeatureLearner):
-        screened = screening.every_fold(keep_outliers, learner.oddness)
+        screened = screening.every_fold(keep_outliers, np.array(learner.oddness.scores))
     else:
         screened = screening.one_fold(keep_outliers)
     held_out, suspects, trained = screened.good, screened.suspects, screened.trained
@@ -89,7 +92,10 @@ def fit(
     runner = runner_for(trained.network.restore(trained.weights, with_features=True), device)
     kept = evidence.gather(job, runner, held_out, scores, suspects)
     limits = Limits.around(
-        [row.stats for row in held_out], [found.sizes[row.image] for row in held_out], job.tiling
+        [row.stats for row in held_out],
+        max(row.near_glare for row in held_out),
+        [found.sizes[row.image] for row in held_out],
+        job.tiling,
     )
     spec = Spec(
         preset=preset.name,
@@ -112,7 +118,8 @@ def fit(
 
     highest = np.argsort(scores)[::-1][: min(MOST_LISTED, max(1, len(scores) // 5))]
     most_unusual = [found.files[held_out[row].image] for row in highest]
-    return Fitted(Model(spec, trained.weights, kept), len(files) - distinct, left_out, most_unusual)
+    model = Model(spec, trained.weights, kept)
+    return Fitted(model, len(files) - distinct, left_out, most_unusual, not_located)
 
 
 def _require_enough(images: int, preset: Preset, suspects: Sequence[Path] = ()) -> None:

@@ -14,13 +14,24 @@ from models.training.paper_learner import PaperLearner, Schedule
 
 
 @dataclass(frozen=True)
+class Budget:
+    """What one frame may cost."""
+
+    ms: float
+    # What that time buys on two fast cores. A CPU gets this number, so that a fit can be repeated
+    # exactly. Without it, `fit` measures the device.
+    patches: int | None = None
+
+
+@dataclass(frozen=True)
 class FeaturePreset:
     name: str
-    tiling: Tiling
+    tiling: Tiling  # A small frame is enlarged to this many patches. The budget may add more.
     layers: tuple[int, ...]
     heads: HeadsConfig = field(default_factory=HeadsConfig)
     training: Training = field(default_factory=Training)
     backbone: str = DEFAULT
+    budget: Budget | None = None
     cross_fitted: ClassVar = True
     false_reject_rate: ClassVar = 0.01
 
@@ -57,32 +68,43 @@ class PaperPreset:
 
 Preset = FeaturePreset | PaperPreset
 
+BALANCED_HEADS = HeadsConfig(
+    latent=64, vae_blocks=1, vae_weight=0.6, relative_error=0.5, whole_offset=1
+)
 PRESETS = {
     preset.name: preset
     for preset in (
         FeaturePreset(
             "fast",
-            Tiling(patches=49, min_side=4),
+            Tiling(patches=49, min_side=4, guided=True),
             layers=(3, 5),
             heads=HeadsConfig(
                 features=256,
                 hidden=128,
                 latent=32,
+                relative_error=0.5,
                 directions=64,
                 centres=768,
                 layouts=96,
                 fine_head_offset=-1,  # On shallow features the untrained heads are weak.
             ),
+            training=Training(vae_batch=256),
+            budget=Budget(ms=9, patches=49),
         ),
-        FeaturePreset("balanced", Tiling(patches=169), layers=(3, 7, 11)),
+        FeaturePreset(
+            "balanced",
+            Tiling(patches=169, min_side=4, tile_side=23, guided=True),
+            layers=(3, 7, 11),
+            heads=BALANCED_HEADS,
+            budget=Budget(ms=65, patches=441),
+        ),
         FeaturePreset(
             "accurate",
-            Tiling(patches=196, patch_size=28, tile_side=16, max_zoom=4),
+            Tiling(patches=256, tile_side=32, guided=True),
             layers=(3, 7, 11),
-            heads=HeadsConfig(
-                features=512, hidden=400, centres=3000, detail_centres=3000, fine_head_offset=0.5
-            ),
-            training=Training(vae_steps=600),
+            heads=replace(BALANCED_HEADS, features=512, hidden=384, centres=3000),
+            training=Training(vae_steps=500),
+            budget=Budget(ms=160, patches=900),
         ),
     )
 }

@@ -5,6 +5,7 @@ import math
 import cv2
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from models.backbones.base import Backbone
@@ -12,16 +13,17 @@ from models.detectors.base import frame_shares, pool
 from models.detectors.features import halved
 from models.heads.base import GRID
 from models.heads.training_set import Rows, Sample
-from models.images.disturbances import shifted
+from models.images.disturbances import ordinary
 from models.images.drawn_defects import with_defects
 from models.runners.base import inputs
+from models.scoring.frames import Frame
 from models.training.job import Job
 from models.training.oddness import Oddness
 
 PATCHES = 60_000
 GRIDS = 256
-FLAWED_TILES = 256
-LEAST_TILES = 160  # With fewer tiles, each is used several times, slightly shifted.
+FLAWED_TILES = 160
+DISTURBED_TILES = 144
 
 
 class Collector:
@@ -52,69 +54,83 @@ class Quota:
         return self._turn * self._total // self._turns - before
 
 
-def sample(
-    job: Job, label: str, backbone: Backbone, halve: bool = False
-) -> tuple[Sample, np.ndarray, np.ndarray]:
-    """The sample, and each image's thumbnail and oddness."""
-    rng, plans = np.random.default_rng(job.seed), job.plans()
-    tiles, width = sum(len(plan.places) for plan in plans), backbone.config.features
-    views = max(1, round(LEAST_TILES / tiles))
-    good, flaws = Collector(PATCHES, width), Collector(PATCHES // 8, width)
-    grids = Collector(GRIDS, GRID, GRID, width)
-    tokens = Collector(GRIDS, 1, 1, backbone.config.width, dtype=torch.float32)
-    patch_quota = Quota(PATCHES, tiles * views)
-    flaw_quota = Quota(min(FLAWED_TILES, tiles * views), tiles * views)
-    grid_quota = Quota(GRIDS, len(plans) * views)
-    thumbnails, oddness = [], Oddness(len(plans))
+class Sampler:
+    """Takes one frame at a time. Each frame's tiles get an equal share of the sample."""
 
-    def features(pixels: np.ndarray) -> tuple[Tensor, Tensor]:
+    def __init__(self, backbone: Backbone, halve: bool, frames: int, tiles: int, seed: int) -> None:
+        self._backbone, self._halve, self._rng = backbone, halve, np.random.default_rng(seed)
+        width = backbone.config.features
+        self._good, self._flaws = Collector(PATCHES, width), Collector(PATCHES // 8, width)
+        self._grids = Collector(GRIDS, GRID, GRID, width)
+        self._tokens = Collector(GRIDS, 1, 1, backbone.config.width, dtype=torch.float32)
+        self._patch_quota, self._grid_quota = Quota(PATCHES, tiles), Quota(GRIDS, frames)
+        self._flaw_quota = Quota(min(FLAWED_TILES, tiles), tiles)
+
+    def add(self, frame: Frame, image: int, oddness: Oddness | None = None) -> None:
+        grid, whole = torch.zeros(1, GRID, GRID, self._backbone.config.features), torch.zeros(())
+        for tile in map(frame.tile, range(len(frame))):
+            patches, token = self._features(tile.pixels)
+            if oddness:
+                oddness.add_tile(patches.flatten(0, 2))
+            if self._flaw_quota.take():
+                patches = self._add_flawed(tile.pixels, patches, image)
+            # 2 for the fine patches of the detail head, and otherwise 1.
+            n = patches.shape[1] // (tile.rows.stop - tile.rows.start)
+            shares = inputs([tile])[1:]
+            grid += pool(patches, *(s.repeat_interleave(n, 2) / n for s in shares))
+            whole = whole + token * frame_shares(*shares).sum()
+            self._good.add(self._some(patches.flatten(0, 2), self._patch_quota.take()), image)
+        if self._grid_quota.take():
+            self._grids.add(grid, image)
+            self._tokens.add(whole, image)
+
+    def result(self) -> Sample:
+        return Sample(*(c.rows() for c in (self._good, self._flaws, self._grids, self._tokens)))
+
+    def _features(self, pixels: np.ndarray) -> tuple[Tensor, Tensor]:
         with torch.inference_mode():
-            batch = torch.tensor(pixels, device=backbone.device)[None]
-            patches, token = backbone(halved(batch) if halve else batch)
+            batch = torch.tensor(pixels, device=self._backbone.device)[None]
+            patches, token = self._backbone(halved(batch) if self._halve else batch)
         return patches.cpu(), token.cpu()
 
-    def some(patches: Tensor, most: int) -> Tensor:
-        return patches[torch.from_numpy(rng.permutation(len(patches))[:most])]
+    def _some(self, patches: Tensor, most: int) -> Tensor:
+        return patches[torch.from_numpy(self._rng.permutation(len(patches))[:most])]
 
-    def add_flawed(pixels: np.ndarray, clean: Tensor, image: int) -> Tensor:
+    def _add_flawed(self, pixels: np.ndarray, clean: Tensor, image: int) -> Tensor:
         """Returns the good patches, as they look when there are defects elsewhere in the tile.
 
         Through attention, a mark changes every patch of its tile. Heads that had not seen this
         would flag the whole frame, and no zone or least area could then hide the mark.
         """
-        flawed = with_defects(pixels, rng)
-        patches, change = features(flawed)[0], cv2.absdiff(flawed, pixels).max(2)
+        flawed = with_defects(pixels, self._rng)
+        patches, change = self._features(flawed)[0], cv2.absdiff(flawed, pixels).max(2)
         change = cv2.resize(
             change.astype(np.float32), patches.shape[2:0:-1], interpolation=cv2.INTER_AREA
         )
-        flaws.add(
-            some(patches[0, torch.from_numpy(change > 3)], PATCHES // 8 // FLAWED_TILES), image
-        )
+        marked = patches[0, torch.from_numpy(change > 3)]
+        self._flaws.add(self._some(marked, PATCHES // 8 // FLAWED_TILES), image)
         near = cv2.dilate(change, np.ones((3, 3), np.uint8)) > 0
         return torch.where(torch.from_numpy(near)[..., None], clean, patches)
 
+
+def sample(
+    job: Job, label: str, backbone: Backbone, halve: bool = False, oddness: Oddness | None = None
+) -> tuple[Sample, np.ndarray]:
+    """The sample, and each image's thumbnail. The sample has disturbed copies of the images too."""
+    rng, tiles = np.random.default_rng(job.seed), [len(plan.places) for plan in job.plans()]
+    quota = Quota(math.ceil(DISTURBED_TILES / np.mean(tiles)), len(tiles))
+    copies = np.array([quota.take() for _ in tiles])
+    sampler = Sampler(backbone, halve, int(sum(1 + copies)), int((1 + copies) @ tiles), job.seed)
+    # A locator undoes a shift. A large one could only push the part out of the frame.
+    most_shift = 0.01 if job.tiling.locator else 0.06
+    thumbnails = []
     for image, frame in enumerate(job.all_frames(label)):
         thumbnails.append(frame.thumbnail)
-        for view in range(views):
-            reach = math.ceil(frame.plan.patch_size / 4) if view else 0
-            offset = rng.integers(-reach, reach + 1, 2)
-            grid, whole = torch.zeros(1, GRID, GRID, width), torch.zeros(())
-            for tile in map(frame.tile, range(len(frame))):
-                pixels = shifted(tile.pixels, *offset) if view else tile.pixels
-                patches, token = features(pixels)
-                if not view:
-                    oddness.add_tile(patches.flatten(0, 2))
-                if flaw_quota.take():
-                    patches = add_flawed(pixels, patches, image)
-                # 2 for the fine patches of the detail head, and otherwise 1.
-                n = patches.shape[1] // (tile.rows.stop - tile.rows.start)
-                shares = inputs([tile])[1:]
-                grid += pool(patches, *(s.repeat_interleave(n, 2) / n for s in shares))
-                whole = whole + token * frame_shares(*shares).sum()
-                good.add(some(patches.flatten(0, 2), patch_quota.take()), image)
-            if grid_quota.take():
-                grids.add(grid, image)
-                tokens.add(whole, image)
-        oddness.end_image(frame.thumbnail)
-    found = Sample(good.rows(), flaws.rows(), grids.rows(), tokens.rows())
-    return found, np.stack(thumbnails), np.array(oddness.scores)
+        sampler.add(frame, image, oddness)
+        if oddness:
+            oddness.end_image(frame.thumbnail)
+        for _ in range(copies[image]):
+            pixels = ordinary(np.asarray(frame.image), most_shift, rng)
+            copy = Frame(Image.fromarray(pixels), frame.plan)
+            sampler.add(frame if copy.located and not copy.located.pose else copy, image)
+    return sampler.result(), np.stack(thumbnails)

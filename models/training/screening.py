@@ -24,7 +24,10 @@ OUTLIER_Z = 7.0  # A defect, or an image so rare that it must not raise the thre
 CONTAMINATED_Z = 3.8  # The stricter limit for a contaminated folder: one that holds many defects.
 # A folder is contaminated if, for one of these z-scores, more than the given share of its images
 # (and more than one image) is above it.
-USUAL_SHARES = {CONTAMINATED_Z: 0.12, 5.0: 0.07}
+USUAL_SHARES = {CONTAMINATED_Z: 0.14, 5.0: 0.1}
+# A rare variant, such as a print that is seldom in view, is odd too. But it scores like any good
+# part when the heads have seen its like. A defect does that only if it is copied exactly.
+VARIANT_Z, BLATANT_Z = 2.5, 12.0
 GAP_RATIO = 1.4  # Two z-scores are clearly apart if one is this many times the other.
 # A lower bound for the standard deviation of the scores. They are standardised already, but a small
 # set of images may vary less by chance.
@@ -67,6 +70,10 @@ class Screening:
         # Score the odd images with heads fitted on none of them. Similar defects then cannot hide
         # each other.
         odd_z_scores = scale.z_scores(self._held_out(~self._with_copies(odd), odd)[1])
+        odd_z_scores = {
+            image: z if z > BLATANT_Z or z_scores[image] > VARIANT_Z else z_scores[image]
+            for image, z in odd_z_scores.items()
+        }
 
         contaminated = _is_contaminated(z_scores | odd_z_scores, self._sample)
         new = (

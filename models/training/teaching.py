@@ -72,7 +72,7 @@ def teach(
         raise GyroscanError(
             f"a model keeps at most {MOST_BYTES >> 20} MiB of lessons: fit it again"
         )
-    reader, defects = Inspector(model, device, with_features=True), []
+    reader, defects, objects = Inspector(model, device, with_features=True), [], 0.0
     for lesson in new:
         with naming(lesson.name):
             result = reader.inspect(lesson.image)
@@ -83,8 +83,12 @@ def teach(
                 defects.append(_defect(result, heat, lesson.mask))
             else:
                 _learn_good(detector, result, heat)
+                objects = max(objects, result.output.surroundings_peak)
 
     taught = _with_weights(model, detector)
+    if objects and (locator := model.spec.tiling.locator):
+        tiling = replace(model.spec.tiling, locator=locator.allowing(objects))
+        taught = replace(taught, spec=replace(taught.spec, tiling=tiling))
     if defects:
         taught = _with_defects(taught, torch.stack(defects))
     inspector = Inspector(taught, device)
@@ -131,12 +135,15 @@ def _learn_good(detector: FeatureDetector, result: Inspection, heat: np.ndarray)
 
 def _defect(result: Inspection, heat: np.ndarray, mask: np.ndarray | None) -> Tensor:
     """The features of the most unusual patch, within the mask if there is one."""
-    features = result.output.arrays["features"]
+    output = result.output
+    features = output.arrays["features"]
     patch_heat = _per_patch(heat, features)
     if mask is not None:
         if mask.shape != (result.mask.height, result.mask.width) or not mask.any():
             raise GyroscanError("its mask must be of the same size, and white on the defect")
-        cover = _per_patch(mask.astype(np.float32), features)
+        cover = _per_patch(output.view.cut(mask.astype(np.float32), output.size), features)
+        if not cover.any():
+            raise GyroscanError("its mask marks nothing on the part")
         patch_heat = np.where(cover >= cover.max() / 2, patch_heat, -np.inf)
     return torch.from_numpy(features).flatten(0, 1)[patch_heat.argmax()]
 

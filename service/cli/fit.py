@@ -1,3 +1,5 @@
+import math
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +15,7 @@ from service.store import Store, check_name
 if TYPE_CHECKING:
     from models.storage.model import Spec
     from models.training.fit import Fitted
+    from models.training.framing import RegionChoice
 
 
 def fit(
@@ -32,6 +35,19 @@ def fit(
         float | None,
         typer.Option(
             min=1, metavar="PX", help="The smallest defect that matters, in the images' pixels."
+        ),
+    ] = None,
+    max_ms: Annotated[
+        float | None,
+        typer.Option(
+            min=1, metavar="MS", help="The time that a frame may take here. [default: the preset's]"
+        ),
+    ] = None,
+    region: Annotated[
+        str | None,
+        typer.Option(
+            metavar="X,Y,W,H|all",
+            help="Inspect only this box, or all of the frame. [default: the part, if one is found]",
         ),
     ] = None,
     bit_depth: Annotated[
@@ -76,13 +92,19 @@ def fit(
     from models.scoring.rules import Rules
     from models.training.fit import fit as fit_model
     from models.training.paper_learner import Schedule
-    from models.training.presets import PAPER, PRESETS, Preset
+    from models.training.presets import PAPER, PRESETS, Budget, FeaturePreset, Preset
 
     chosen: Preset = PRESETS.get(preset, PAPER)
     if preset != "paper" and (epochs or resume or restart):
         raise GyroscanError("--epochs, --resume and --restart belong to --preset paper")
     if epochs:
         chosen = replace(PAPER, schedule=Schedule.parse(epochs))
+    if max_ms is not None:
+        if smallest_defect or not isinstance(chosen, FeaturePreset) or not math.isfinite(max_ms):
+            raise GyroscanError(
+                "--max-ms takes a number. It cannot go with --smallest-defect or --preset paper"
+            )
+        chosen = replace(chosen, budget=Budget(max_ms))
     rules = Rules(chosen.false_reject_rate if false_reject_rate is None else false_reject_rate)
     earlier = earlier_model(name, fresh)
     run_folder = _run_folder(name, resume, restart) if preset == "paper" else None
@@ -91,6 +113,7 @@ def fit(
         chosen.adapted(smallest_defect, curvature),
         rules,
         backbone_weights=backbone_weights,
+        region=_region(region),
         bit_depth=bit_depth,
         device=device,
         seed=seed,
@@ -104,6 +127,15 @@ def fit(
     keep(name, fitted, len(files))
     if run_folder:
         shutil.rmtree(run_folder, ignore_errors=True)
+
+
+def _region(text: str | None) -> "RegionChoice":
+    if text is None or text == "all":
+        return "all" if text else "part"
+    if not (found := re.fullmatch(r"(\d+), *(\d+), *(\d+), *(\d+)", text)):
+        raise GyroscanError("--region is `all`, or four whole numbers of pixels: X,Y,WIDTH,HEIGHT")
+    x, y, width, height = map(int, found.groups())
+    return x, y, width, height
 
 
 def _run_folder(name: str, resume: bool, restart: bool) -> Path:
@@ -129,11 +161,7 @@ def keep(name: str, fitted: "Fitted", images: int) -> None:
         typer.echo("16-bit files are read with {} as black and {} as white.".format(*window))
     elif bits := spec.levels.bit_depth:
         typer.echo(f"16-bit files are read as coming from a {bits}-bit camera.")
-    if not spec.tiling.smallest_defect:
-        smallest = spec.tiling.plan(*spec.frame_size).smallest_defect
-        typer.echo(
-            f"Defects under about {smallest:.0f} px may be missed; --smallest-defect sets this."
-        )
+    typer.echo(_framing(spec, fitted.not_located))
     typer.echo(promise(spec))
     if fitted.suspects:
         typer.echo("Left out, since they look defective (if they are good, use --keep-outliers):")
@@ -141,6 +169,22 @@ def keep(name: str, fitted: "Fitted", images: int) -> None:
     typer.echo("The most unusual images in use. If one shows a defect, remove it and fit again:")
     list_files(fitted.most_unusual)
     announce(version)
+
+
+def _framing(spec: "Spec", not_located: str | None) -> str:
+    plan = spec.tiling.plan(*spec.frame_size)
+    size = f"{plan.view.width:.0f} x {plan.view.height:.0f} px"
+    if locator := plan.locator:
+        turn = "at any angle" if locator.reach > 180 else f"turned by up to {locator.reach:.0f}°"
+        text = f"Found the part. It may lie {turn}, and is inspected upright in a view of {size}."
+    elif spec.tiling.region:
+        text = f"Only the region of {size} is inspected."
+    else:
+        text = f"The whole frame is inspected{f': {not_located}' if not_located else ''}."
+    return (
+        f"{text}\nResolution: {plan.columns} x {plan.rows} patches. Defects under about "
+        f"{plan.smallest_defect:.0f} px may be missed; --max-ms or --smallest-defect changes this."
+    )
 
 
 def list_files(files: list[Path]) -> None:

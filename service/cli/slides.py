@@ -81,8 +81,9 @@ def fit(
         files, microns = _write_tiles(slides, Path(folder), tile, mpp, most)
         fitted = fit_model(
             files,
-            PRESETS[preset],
+            replace(PRESETS[preset], budget=None),  # --mpp and --tile set the resolution.
             Rules(),
+            region="all",
             backbone_weights=backbone_weights,
             device=load_settings().device,
             keep_outliers=True,  # Rare normal structures are expected.

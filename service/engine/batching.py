@@ -15,7 +15,8 @@ from itertools import islice
 from threading import Lock
 
 from models.runners.base import Runner
-from models.scoring.frames import Frame, NetworkOutput, TileJob, run_batch
+from models.scoring.frames import Frame, TileJob, run_batch
+from models.scoring.output import NetworkOutput
 from service import metrics
 from service.engine.admission import MARGIN, moving_average
 from service.engine.errors import Unavailable

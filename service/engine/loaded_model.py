@@ -7,7 +7,7 @@ from typing import ClassVar, Self, get_args
 
 from models.inspector import Inspector
 from models.scoring.drift import Drift, cause_of
-from models.scoring.frames import NetworkOutput
+from models.scoring.output import NetworkOutput
 from models.scoring.result import Verdict
 from models.storage.model import Model
 from service import metrics

@@ -6,7 +6,8 @@ import time
 from dataclasses import dataclass
 
 from models.images.photo import Photo
-from models.scoring.frames import Frame, NetworkOutput
+from models.scoring.frames import Frame
+from models.scoring.output import NetworkOutput
 from service import metrics
 from service.engine.admission import Backlog, Memory, Work, moving_average
 from service.engine.cache import Cache

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from models.inspector import FROZEN
-from models.scoring.frames import NetworkOutput
+from models.scoring.output import NetworkOutput
 from models.scoring.result import Inspection
 from service import metrics
 from service.engine.cache import Cache

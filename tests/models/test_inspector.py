@@ -9,7 +9,11 @@ import pytest
 import torch
 from PIL import Image
 
+from loadtests.accuracy import DISTURBANCES
+from models.analysis.evaluation import image_auroc
 from models.detectors.base import frame_shares
+from models.heads.training_set import Training
+from models.images.datasets import image_files, labelled_set
 from models.images.photo import Photo
 from models.images.synthetic import flange
 from models.inspector import Inspector
@@ -18,7 +22,7 @@ from models.scoring.rules import Rules
 from models.storage.model import Model
 from models.training.fit import fit
 from models.training.presets import PRESETS
-from tests.support import encode, good, stained, write_images
+from tests.support import DATA, decode, encode, good, needs_data, stained, write_images
 
 GREY = flange(700, scratched=True)[..., 1]
 
@@ -52,6 +56,27 @@ def test_good_parts_pass_and_scratched_ones_do_not(inspector):
         assert result.verdict == "reject" and result.p_value < 0.01
         assert (result.mask.pixels()[scratch] > 0).mean() > 0.4
         assert (result.mask.pixels() > 0).mean() < 0.1
+
+
+@pytest.mark.parametrize("change", DISTURBANCES.values(), ids=DISTURBANCES)
+def test_ordinary_variation_passes_and_hides_no_scratch(inspector, change):
+    def verdict(seed, scratched):
+        pixels = decode(encode(flange(seed, scratched), "JPEG", quality=92))
+        return inspector.inspect_pixels(change(pixels)).verdict
+
+    assert [verdict(seed, False) for seed in range(1000, 1004)].count("pass") >= 3
+    assert verdict(900, True) == "reject"
+
+
+@needs_data
+def test_the_default_finds_small_defects_on_real_screws_at_any_angle():
+    """With few images and patches, to be quick. On the whole frame, the AUROC is under 0.85."""
+    root = DATA / "mvtec_screw"
+    preset = replace(PRESETS["balanced"], budget=None, training=Training(vae_steps=100))
+    model = fit(image_files(root / "train")[::5], preset, Rules()).model
+    items = labelled_set(root)
+    results = Inspector(model, "cpu").inspect_files([item.file for item in items])
+    assert image_auroc((r.score for r in results), (item.defective for item in items)) > 0.93
 
 
 def test_a_missing_hole_is_found(inspector):

@@ -9,9 +9,10 @@ import cv2
 import numpy as np
 
 from models.images.disturbances import lit, moved
+from models.images.view import rotation
 from models.inspector import Inspector
 
-PLACES = 5  # Test spots lie on a grid of PLACES x PLACES positions.
+PLACES = 5  # Test spots lie on a grid of PLACES x PLACES positions in the view.
 SIZES = (0.125, 0.25, 0.5, 1, 2, 4, 8)  # Spot diameters, as multiples of `Plan.smallest_defect`.
 CONTRAST = 90
 
@@ -49,12 +50,11 @@ def spots(inspector: Inspector, pixels: np.ndarray) -> list[Spot]:
     height, width = pixels.shape[:2]
     usual = inspector.spec.tiling.plan(width, height).smallest_defect
     sizes = sorted({max(1, round(usual * share)) for share in SIZES})
-    found = []
+    view, found = inspector.inspect_pixels(pixels).output.view, []
     for row, column in np.ndindex(PLACES, PLACES):
-        x, y = (
-            round(side * (0.05 + 0.9 * at / (PLACES - 1)))
-            for side, at in ((width, column), (height, row))
-        )
+        offset = 0.9 * (np.array([column, row]) / (PLACES - 1) - 0.5) * (view.width, view.height)
+        point = (view.x, view.y) + rotation(view.angle) @ offset
+        x, y = point.clip(0, (width - 1, height - 1)).round().astype(int).tolist()
         first = bisect_left(sizes, True, key=partial(_finds, inspector, pixels, x, y))
         found.append(Spot(x, y, sizes[first] if first < len(sizes) else None))
     return found

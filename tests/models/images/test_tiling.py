@@ -45,7 +45,7 @@ def test_tiles_join_into_the_whole_frame(size):
     whole = np.asarray(image.resize((plan.columns * 14, plan.rows * 14))).astype(int)
     for index, (rows, columns) in enumerate(plan.places):
         expected = whole[rows.start * 14 : rows.stop * 14, columns.start * 14 : columns.stop * 14]
-        tile = plan.cut(image.reduce(plan.shrink), index)
+        tile = plan.cut(np.asarray(image.reduce(plan.shrink)), index)
         snap = plan.shrink * 100 / 31  # What one decoded pixel changes on the steepest slope.
         assert np.abs(tile.pixels[..., 0] - expected).max() <= 1 + snap
 
@@ -56,7 +56,7 @@ def test_a_hairline_keeps_its_weight_wherever_it_falls(side):
     for x in range(100, 112):
         pixels = np.zeros((-(-side // plan.shrink),) * 2, np.uint8)
         pixels[:, x] = 255
-        weights.append(plan.cut(Image.fromarray(pixels), 0).pixels[50, :, 0].sum())
+        weights.append(plan.cut(pixels, 0).pixels[50, :, 0].sum())
     assert min(weights) > 0.95 * max(weights)
 
 

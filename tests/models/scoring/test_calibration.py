@@ -44,7 +44,7 @@ def test_every_head_can_reject_a_part_and_the_score_is_not_clamped(tiny_inspecto
 def test_mask_regions_and_run_lengths_are_one_result(width, height, seed, rejected):
     rng = np.random.default_rng(seed)
     heat = rng.normal(rng.uniform(-4, 4), rng.uniform(0, 3), rng.integers(1, 20, 2))
-    mask = Mask(heat.astype(np.float32), width, height, rejected)
+    mask = Mask(lambda: heat.astype(np.float32), width, height, rejected)
     pixels, counts = mask.pixels(), mask.run_lengths()
     assert pixels.shape == (height, width) and set(np.unique(pixels)) <= {0, 255}
     assert pixels.any() == rejected == bool(mask.regions)
@@ -58,5 +58,5 @@ def test_mask_regions_and_run_lengths_are_one_result(width, height, seed, reject
 def test_a_clear_defect_is_marked_beside_a_far_stronger_one():
     heat = np.zeros((14, 14), np.float32)
     heat[2, 2], heat[10, 11], heat[2, 11] = 20, 3, 1
-    boxes = [region.box for region in Mask(heat, 140, 140, rejected=True).regions]
+    boxes = [region.box for region in Mask(lambda: heat, 140, 140, rejected=True).regions]
     assert [(x // 10, y // 10) for x, y, _, _ in boxes] == [(2, 2), (11, 10)]

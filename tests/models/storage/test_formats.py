@@ -50,13 +50,18 @@ def test_a_model_of_format_1_gains_the_newer_limits_and_can_be_stored_again(tmp_
     assert Model.load(tmp_path, "again").spec == model.spec
 
 
+def kept(new, old):
+    """`new` without the keys that `old` lacks."""
+    return {key: kept(new[key], old[key]) for key in old} if isinstance(old, dict) else new
+
+
 def test_storing_a_model_again_keeps_every_stored_key(tmp_path):
     model = Model.load(FORMAT_2, "format 2")
     model.save(tmp_path)
     old, new = (checkpoint.manifest(folder, "it")["spec"] for folder in (FORMAT_2, tmp_path))
     assert set(new["network"].pop("head_names")) == set(old["fusion"]["scales"])
     assert new["network"]["trunk"].pop("kind") == "dinov2"
-    assert new == old
+    assert kept(new, old) == old
     old, new = (load_file(folder / checkpoint.WEIGHTS) for folder in (FORMAT_2, tmp_path))
     assert new.keys() == old.keys()
     assert Model.load(tmp_path, "again").fingerprint == model.fingerprint

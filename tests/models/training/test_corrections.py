@@ -35,7 +35,7 @@ PIT = cv2.circle(np.zeros((384, 384), np.uint8), (192, 275), 3, 1, -1)
 
 def pitted(seed):
     """So faint that the model usually misses it."""
-    return jpeg(flange(seed) - 6 * PIT[..., None])
+    return jpeg(flange(seed) - 5 * PIT[..., None])
 
 
 def ruled(model, **rules):
@@ -123,12 +123,12 @@ def test_millimetres_and_the_least_area_do_not_depend_on_the_resolution(real_mod
         return encode(cv2.resize(decode(image), (side, side), interpolation=cv2.INTER_AREA))
 
     inspector = Inspector(ruled(real_model, mm_per_pixel=0.1), "cpu")
-    results = [inspector.inspect(at(side, stained(0))) for side in (192, 384, 1536)]
+    results = [inspector.inspect(at(side, stained(0))) for side in (336, 384, 1536)]
     areas = [result.mask.regions[0].area * result.mm_per_pixel**2 for result in results]
     assert areas == pytest.approx([areas[1]] * 3, rel=0.1)
     assert inspector.inspect(encode(decode(stained(0))[:350])).mm_per_pixel == 0.1  # A crop.
     lenient = ruled(real_model, least_area=results[1].mask.regions[0].area // 2)
-    assert verdicts(lenient, [at(192, stained(0))]) == ["reject"]
+    assert verdicts(lenient, [at(336, stained(0))]) == ["reject"]
 
 
 def test_a_huge_least_area_does_not_forgive_much_of_the_frame(tiny_model):

@@ -128,7 +128,7 @@ def test_the_sample_does_not_grow_with_images_or_tiles(good_files, tiny_backbone
         feature_learner, "sample", lambda *a, **k: samples.append(take(*a, **k)) or samples[-1]
     )
     fit_tiny(good_files[:24], tiny_backbone, tiling=Tiling(patches=64, smallest_defect=6))
-    ((sample, _, _),) = samples
+    ((sample, _),) = samples
     assert len(sample.patches.values) == 3000 and len(sample.grids.values) == 12
     assert len(sample.patches.images.unique()) == 24
 

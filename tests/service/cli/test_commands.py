@@ -52,6 +52,45 @@ def test_a_second_fit_waits_for_activation(run, good_files, tiny_backbone, tmp_p
     assert f"* flange:{second['version']}" in run("models", "list")[0]
 
 
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ([], "Found the part. It may lie turned by up to"),
+        (
+            ["--region", "all", "--max-ms", "60000"],
+            "inspected.\nResolution: 14 x 14",
+        ),
+        (["--region", "10,20,150,50"], "Only the region of 150 x 50 px"),
+    ],
+)
+def test_fit_says_what_it_inspects(run, good_files, tiny_backbone, tmp_path, options, said):
+    (folder := tmp_path / "good").mkdir()
+    for file in good_files[:4]:
+        Image.open(file).reduce(2).save(folder / file.name)
+    arguments = "--name", "new", "--preset", "fast", "--trunk-weights", tiny_backbone
+    output, error = run("fit", folder, *arguments, *options)
+    assert error is None and said in output and "px may be missed" in output
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        (["--region", "1,2,3"], "four whole numbers"),
+        (["--max-ms", "20", "--smallest-defect", "5"], "cannot go with"),
+        (["--max-ms", "20", "--preset", "paper"], "cannot go with"),
+    ],
+)
+def test_fit_refuses_options_that_make_no_sense(run, good_files, options, said):
+    assert said in run("fit", good_files[0].parent, "--name", "new", *options)[1]
+
+
+def test_the_reply_gives_the_pose(server):
+    pose = server.client.post("/score", content=good(0)).json()["pose"]
+    assert (pose["x"], pose["y"], pose["angle"]) == pytest.approx((192, 192, 0), abs=7)
+    radii = np.hypot(*(np.array(pose["outline"]) - (pose["x"], pose["y"])).T)
+    assert radii == pytest.approx(160, abs=5)
+
+
 def test_score_prints_what_the_service_replies(shared_home, server, labelled):
     (labelled / "test" / "good" / "cut.jpg").write_bytes(good(0)[:2000])
     done = gyroscan("score", "flange", labelled / "test", "--json", home=shared_home, check=False)
