@@ -2,15 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo test lint programs gpu
+.PHONY: install demo test test-models test-service lint programs gpu
 
 install: .venv/installed
 
 demo: install
 	$(BIN)/gyroscan demo
 
+# Two halves of about equal length. Side by side on one thread each, they finish far sooner.
+SLOW := tests/models/training/test_screening.py
 test: lint programs
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 --output-sync test-models test-service
+
+test-models:
+	$(BIN)/pytest tests/models --ignore $(SLOW)
+
+test-service:
+	$(BIN)/pytest tests/service tests/deploy $(wildcard tests/test_*.py) $(SLOW)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -20,7 +20,7 @@ import cv2
 import numpy as np
 import torch
 
-from loadtests.records import WORK, read, record, run_peer
+from loadtests.records import HOME, WORK, model_name, read, record, run_peer
 from models.analysis.evaluation import Outcome, evaluate, image_auroc
 from models.backbones.dinov2 import DinoV2
 from models.errors import or_raise
@@ -31,6 +31,7 @@ from models.inspector import Inspector
 from models.scoring.rules import Rules
 from models.training.fit import fit
 from models.training.presets import PRESETS, Budget
+from service.store import Store
 
 WHOLE_FRAMES = ["mvtec_screw", "mvtec_capsule", "visa_fryum"]
 FACTORY = [*WHOLE_FRAMES, "casting_impeller"]
@@ -47,9 +48,9 @@ RUNS = {
     "PaDiM": WHOLE_FRAMES + SETS,
     **dict.fromkeys(("fast", "balanced"), FACTORY + SETS),
     **dict.fromkeys(SEEDS[1:], FACTORY),
-    **dict.fromkeys(("accurate", LIMITED, "balanced/curvature=0"), WHOLE_FRAMES),
-    **dict.fromkeys(("balanced/images=8", "balanced/images=32"), COMPARED),
-    **{run: ["mvtec_capsule", "casting_impeller", "road_cracks"] for run in (CLEAN, MIXED)},
+    **dict.fromkeys(("accurate", LIMITED), WHOLE_FRAMES),
+    "balanced/images=32": COMPARED,
+    **{run: ["mvtec_capsule", "casting_impeller"] for run in (CLEAN, MIXED)},
 }
 DISTURBED_IMAGES = 40  # Good ones, and as many with a defect.
 DISTURBANCES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -60,7 +61,7 @@ DISTURBANCES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "Shifted right by 5%": partial(disturbances.moved, right=0.05, down=0),
     "Turned by 5°": partial(disturbances.moved, right=0, down=0, degrees=5),
     "JPEG quality 70": partial(disturbances.compressed, quality=70),
-    "Noise of 2 grey levels": lambda p: disturbances.noisy(p, 2, np.random.default_rng(0)),
+    "Noise of 2 grey levels": partial(disturbances.noisy, deviation=2, seed=0),
 }
 
 
@@ -114,6 +115,9 @@ def ours(run: str, root: Path, items: list[Labelled]) -> dict[str, Any]:
     mixed_in = [defects[index] for index in order[: int(options.get("defects", 0))]]
     items = [item for item in items if item.file not in mixed_in]
     fitted = fit([*files, *mixed_in], preset, Rules(), seed=int(options.get("seed", 0)))
+    if run in (*PRESETS, LIMITED):  # `loadtests.speed` times these same models.
+        store = Store(HOME / "models")
+        store.activate(store.add(model_name(run, root.name), fitted.model))
     inspector = Inspector(fitted.model)
     results = [or_raise(result) for result in inspector.inspect_files([i.file for i in items])]
     bad = np.array([item.defective for item in items])

@@ -24,9 +24,9 @@ import httpx
 import numpy as np
 
 from loadtests.load import Client, Reply, at_rate, back_to_back, summary, unseen
-from loadtests.records import HERE, WORK, record
+from loadtests.records import HERE, HOME, WORK, record
 from loadtests.rig import RedisServer, haproxy, memory_mib, metric, workers
-from loadtests.speed import HOME, Bench, batching_totals, photograph
+from loadtests.speed import Bench, batching_totals, photograph
 from models.images.datasets import image_files
 from models.scoring.result import Verdict
 from service.launch import Served

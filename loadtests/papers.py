@@ -15,8 +15,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from loadtests.drawn_slides import TILE, write_slide
-from loadtests.records import WORK, record
-from loadtests.speed import HOME, command
+from loadtests.records import HOME, WORK, record
+from loadtests.speed import command
 from models.analysis.evaluation import Outcome, evaluate, image_auroc
 from models.errors import or_raise
 from models.images.datasets import Labelled, image_files, labelled_set

@@ -7,16 +7,36 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 
-from loadtests.accuracy import CLEAN, COMPARED, MIXED, PEERS, SETS
+from loadtests.accuracy import (
+    CLEAN,
+    COMPARED,
+    DISTURBANCES,
+    FACTORY,
+    LIMITED,
+    MIXED,
+    PEERS,
+    SEEDS,
+    SETS,
+    WHOLE_FRAMES,
+)
+from loadtests.curvature import VARIANTS
 from loadtests.records import HERE, read
+from loadtests.speed import TIMED
 from models.scoring.drift import CAUSES
-from models.training.presets import PRESETS
 
 DOCS = HERE.parent / "docs"
 ACCURACY, SPEED = read("accuracy"), read("speed")
-# PatchCore's accuracy was measured with the small bank.
-RIVALS = {"fast": "PaDiM", "balanced": "PatchCore 1%", "accurate": "PatchCore"}
-WHOLE_FRAMES = ["mvtec_screw", "mvtec_capsule", "visa_fryum"]
+OURS = ["fast", "balanced"]
+LABELS = {
+    LIMITED: "balanced, `--max-ms 23`",
+    **{run: f"balanced, seed {n}" for n, run in enumerate(SEEDS) if n},
+}
+# Image AUROC and pixel AP in %. These were not made by `loadtests.accuracy`: the page says where
+# they are from.
+QUOTED = {
+    "Dinomaly ViT-B, as published": ([98.6, 98.6, 98.7], [59.8, 61.5, 51.8]),
+    "PatchCore, 1% bank": ([95.8, 99.2, 94.8], [31.7, 46.3, 30.7]),
+}
 COST = {"seconds": "Seconds", "peak_mib": "Peak memory, MiB"}
 
 
@@ -39,13 +59,13 @@ def percent(run: str, metric: str, sets: Sequence[str] = COMPARED) -> list[float
     return [100 * ACCURACY[run][name][metric] for name in sets]
 
 
-def error(run: str, metric: str = "image_auroc") -> float:
-    return float(100 - np.mean(percent(run, metric)))
+def error(run: str, metric: str = "image_auroc", sets: Sequence[str] = COMPARED) -> float:
+    return float(100 - np.mean(percent(run, metric, sets)))
 
 
-def pooled_false_rejects(run: str) -> float:
-    weights = [ACCURACY[run][name]["good"] for name in COMPARED]
-    return float(np.average(percent(run, "false_reject_rate"), weights=weights))
+def pooled_false_rejects(run: str, sets: Sequence[str] = COMPARED) -> float:
+    weights = [ACCURACY[run][name]["good"] for name in sets]
+    return float(np.average(percent(run, "false_reject_rate", sets), weights=weights))
 
 
 def auroc() -> str:
@@ -55,7 +75,7 @@ def auroc() -> str:
             *(f"{value:.1f}" for value in percent(run, "image_auroc", SETS)),
             f"**{error(run):.2f}**",
         ]
-        for run in (*PEERS, *PRESETS)
+        for run in (*PEERS, *OURS)
     )
     return table(["Image AUROC, %", *SETS, "Mean error of the first five"], rows)
 
@@ -67,26 +87,77 @@ def pixels() -> str:
             *percent(run, "pixel_ap", SETS),
             *(float(np.mean(percent(run, m))) for m in ("pixel_ap", "aupro")),
         ]
-        for run in (*PEERS, *PRESETS)
+        for run in (*PEERS, *OURS)
     )
     return table(["Pixel AP, %", *SETS, "Mean of the first five", "Their mean AUPRO"], rows)
 
 
 def whole_frames() -> str:
-    # The peers' figures were not made by `loadtests.accuracy`: the page says where they are from.
-    aurocs = {
-        "Dinomaly ViT-B, as published": [98.6, 98.6, 98.7],
-        "PatchCore, 1% bank": [95.8, 99.2, 94.8],
-        "balanced": percent("balanced", "image_auroc", WHOLE_FRAMES),
+    found = QUOTED | {
+        LABELS.get(run, run): [percent(run, m, WHOLE_FRAMES) for m in ("image_auroc", "pixel_ap")]
+        for run in ("PaDiM", "fast", LIMITED, *SEEDS, "accurate")
     }
-    rows = [[name, *row, f"**{100 - np.mean(row):.1f}**"] for name, row in aurocs.items()]
-    caught = ["Defects that `balanced` catches", *percent("balanced", "recall", WHOLE_FRAMES), ""]
-    return table(["Image AUROC, %", *WHOLE_FRAMES, "Mean error"], [*rows, caught])
+    rows = (
+        [
+            name,
+            *(f"{auroc:.1f} / {ap:.1f}" for auroc, ap in zip(aurocs, aps, strict=True)),
+            f"**{100 - np.mean(aurocs):.2f}**",
+        ]
+        for name, (aurocs, aps) in found.items()
+    )
+    return table(["Image AUROC / pixel AP, %", *WHOLE_FRAMES, "Mean error"], rows)
+
+
+def caught() -> str:
+    rows = (
+        [
+            LABELS.get(run, run),
+            *(f"{value:.0f}" for value in percent(run, "recall", FACTORY)),
+            pooled_false_rejects(run, FACTORY),
+            100 - error(run, sets=FACTORY[-1:]),
+        ]
+        for run in ("fast", *SEEDS)
+    )
+    last = ["Good parts not passed, pooled", f"Image AUROC of {FACTORY[-1]}"]
+    return table(["Defects caught, %", *FACTORY, *last], rows)
+
+
+def disturbed() -> str:
+    sets = ACCURACY["disturbed"]
+
+    def share(label: str, kind: str) -> float:
+        stopped, images = (
+            sum(s[label][k] for s in sets.values()) for k in (f"{kind}_stopped", kind)
+        )
+        return 100 * stopped / images
+
+    rows = (
+        [
+            label,
+            *("{good_stopped} of {good}".format(**counts[label]) for counts in sets.values()),
+            share(label, "good"),
+            share(label, "bad"),
+        ]
+        for label in DISTURBANCES
+    )
+    return table(["Good parts not passed", *sets, "Pooled, %", "Defects caught, pooled, %"], rows)
+
+
+def two_models() -> str:
+    def errors(runs: Sequence[str], sets: Sequence[str]) -> list[str]:
+        metrics = ("sp_vae_auroc", "svdd_auroc", "image_auroc")
+        return [f"{np.mean([error(run, m, sets) for run in runs]):.2f}" for m in metrics]
+
+    rows = [
+        ["The three whole-frame sets, three seeds", *errors(SEEDS, WHOLE_FRAMES)],
+        ["`casting_impeller`, three seeds", *errors(SEEDS, FACTORY[-1:])],
+        ["The five sets of tiles and large defects", *errors(SEEDS[:1], COMPARED)],
+    ]
+    return table(["Mean error, %", "SP-VAE alone", "SVDDs alone", "Fused"], rows)
 
 
 def verdicts() -> str:
-    runs = {name: name for name in PRESETS}
-    runs |= {f"balanced, {n} images": f"balanced/images={n}" for n in (32, 8)}
+    runs = {name: name for name in OURS} | {"balanced, 32 images": "balanced/images=32"}
     rows = (
         [
             label,
@@ -104,8 +175,8 @@ def mixed_in() -> str:
         return f"{100 * row['recall']:.0f} / {100 * row['false_reject_rate']:.1f}"
 
     rows = []
-    for name, mixed in ACCURACY[f"balanced/{MIXED}"].items():
-        clean, found = ACCURACY[f"balanced/{CLEAN}"][name], mixed["defects_left_out"]
+    for name, mixed in ACCURACY[MIXED].items():
+        clean, found = ACCURACY[CLEAN][name], mixed["defects_left_out"]
         with_defects = found, mixed["left_out"] - found, verdicts_of(mixed)
         rows.append([name, clean["left_out"], verdicts_of(clean), *with_defects])
     head = ["Set", "80 good: left out", "Recall / false rejects, %"]
@@ -113,21 +184,31 @@ def mixed_in() -> str:
 
 
 def curvature() -> str:
-    runs = {"-1 (default)": "balanced", "0": "balanced/curvature=0", "+1": "balanced/curvature=1"}
-    metrics = ("sp_vae_auroc", "svdd_auroc", "image_auroc")
-    rows = ([k, *(f"{error(run, metric):.2f}" for metric in metrics)] for k, run in runs.items())
-    return table(["Mean error, %, at curvature", "SP-VAE alone", "SVDDs alone", "Fused"], rows)
+    trials = ACCURACY["curvature"]
+
+    def mean(images: str, label: str, key: str) -> float:
+        return float(np.mean([found[label][key] for found in trials[images].values()]))
+
+    rows = (
+        [
+            label,
+            *(f"{100 - 100 * mean(images, label, 'image_auroc'):.1f}" for images in trials),
+            f"{np.mean([mean(images, label, 'length') for images in trials]):.2f}",
+        ]
+        for label in VARIANTS
+    )
+    return table(["Mean error, %", *(f"{n} images" for n in trials), "Length after training"], rows)
 
 
 def latency() -> str:
     keys = ("p50_ms", "p99_ms", "decode_and_model_ms", "added_ms", "floor_ms", "hit_p50_ms")
-    rows = (
-        [name, *(row[key] for key in keys), rival, theirs, f"{theirs / row['p50_ms']:.2f} ×"]
-        for name, rival in RIVALS.items()
-        for row, theirs in [(SPEED["latency"][name], SPEED["peers"][rival]["latency_ms"])]
-    )
-    head = ["ms", "p50", "p99", "Decode and model", "Service adds", "Floor", "Cache hit"]
-    return table([*head, "Peer", "Its forward pass", "Our speed"], rows)
+    rows = []
+    for (run, name), rival in TIMED.items():
+        row, theirs = SPEED["latency"][run][name], SPEED["peers"][rival]["latency_ms"]
+        ours = LABELS.get(run, run), name, ACCURACY[run][name]["patches"], *(row[k] for k in keys)
+        rows.append([*ours, rival, f"{theirs / row['p50_ms']:.2f} ×"])
+    head = ["ms", "Frames", "Patches", "p50", "p99", "Decode and model", "Service adds", "Floor"]
+    return table([*head, "Cache hit", "Peer", "Our speed"], rows)
 
 
 def listing(
@@ -190,18 +271,23 @@ def teaching() -> str:
 
 
 def plot() -> None:
-    points = {name: (SPEED["latency"][name]["p50_ms"], error(name)) for name in PRESETS}
-    for name in PEERS:
-        timed = "PatchCore 1%" if name == "PatchCore" else name
-        points[timed] = SPEED["peers"][timed]["latency_ms"], error(name)
-    figure, axes = plt.subplots(figsize=(6.4, 3.8), layout="constrained")
-    for name, point in points.items():
-        axes.plot(
-            *point, "o" if name in PRESETS else "s", color="C0" if name in PRESETS else "grey"
+    ours = {
+        LABELS.get(run, run).replace("`", ""): (
+            np.mean([SPEED["latency"][run][name]["p50_ms"] for name in WHOLE_FRAMES]),
+            error(run, sets=WHOLE_FRAMES),
         )
+        for run in (LIMITED, "balanced", "accurate")
+    }
+    dinomaly, patchcore = (100 - np.mean(aurocs) for aurocs, _ in QUOTED.values())
+    errors = {"Dinomaly": dinomaly, "PatchCore 1%": patchcore}
+    peers = {name: (SPEED["peers"][name]["latency_ms"], value) for name, value in errors.items()}
+    figure, axes = plt.subplots(figsize=(6.4, 3.8), layout="constrained")
+    for name, point in (ours | peers).items():
+        axes.plot(*point, "o" if name in ours else "s", color="C0" if name in ours else "grey")
         axes.annotate(name, point, (6, 5), textcoords="offset points")
-    axes.set(xscale="log", xlim=(5, 250), ylabel="Mean error, 1 - image AUROC (%)")
-    axes.set_xticks([5, 10, 20, 50, 100, 200], ["5", "10", "20", "50", "100", "200"])
+    ticks = [20, 50, 100, 200, 500, 1000]
+    axes.set(xscale="log", xlim=(15, 1200), ylabel="Mean error, 1 - image AUROC (%)")
+    axes.set_xticks(ticks, map(str, ticks))
     axes.set_xlabel("ms a frame: gyroscan's whole request, anomalib's forward pass")
     axes.margins(y=0.12)
     axes.set_ylim(bottom=0)
@@ -217,6 +303,9 @@ TABLES: dict[str, Callable[[], str]] = {
             pixels,
             verdicts,
             whole_frames,
+            caught,
+            disturbed,
+            two_models,
             mixed_in,
             curvature,
             latency,
@@ -254,9 +343,7 @@ TABLES: dict[str, Callable[[], str]] = {
         {"calm": "Alarms in 5,000 undisturbed frames", **{c: c.title() for c in CAUSES}},
         "station",
     ),
-    "peers": listing(
-        "peers", "anomalib in OpenVINO", {"latency_ms": "ms", "precision": "Precision"}
-    ),
+    "peers": listing("peers", "anomalib", {"latency_ms": "ms", "precision": "Precision"}),
 }
 
 

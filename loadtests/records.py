@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import platform
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ from service.store import replacing
 
 HERE = Path(__file__).parent
 WORK = HERE.parent / ".work"
+HOME = WORK / "bentoml"  # The store of the benchmarks' models.
 
 
 def read(name: str) -> dict[str, Any]:
@@ -34,6 +36,10 @@ def record(name: str, keys: list[str], value: Any) -> None:
     with replacing(HERE / "results" / f"{name}.json") as partial:
         partial.write_text(json.dumps(results, indent=1) + "\n")
     print(*keys, json.dumps(node[keys[-1]]), sep=" | ", flush=True)
+
+
+def model_name(run: str, data_set: str) -> str:
+    return re.sub(r"\W", "-", f"{run}-{data_set}")
 
 
 def processor() -> str:

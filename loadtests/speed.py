@@ -1,7 +1,7 @@
 """Speed on the CPU, beside the peers: python -m loadtests.speed DATA_DIR [SECTION...]
 
-Everything goes through the command line or HTTP, with models of mvtec_bottle. Run it on a quiet
-machine: the client shares the cores with the service.
+Everything goes through the command line or HTTP. Run loadtests.accuracy first, which stores the
+models for `latency`. Use a quiet machine: the client shares the cores with the service.
 """
 
 import argparse
@@ -26,18 +26,25 @@ import torch
 from PIL import Image
 from torch.utils.flop_counter import FlopCounterMode
 
+from loadtests.accuracy import LIMITED, WHOLE_FRAMES
 from loadtests.load import Client, Reply, at_rate, back_to_back, summary, unseen
-from loadtests.records import WORK, processor, record, run_peer
+from loadtests.records import HOME, WORK, model_name, processor, record, run_peer
 from loadtests.rig import RedisServer, memory_mib, metric
 from models.numerics import dense
 from models.runners.base import inputs
 from models.runners.cpu import CpuRunner
-from models.training.presets import PRESETS
 from service.launch import Served, served
 from service.store import Store
 
-HOME = WORK / "bentoml"
-SIZES = {"256 px": (256, 256), "600 px": (600, 600), "5 MP": (2240, 2240), "20 MP": (4480, 4480)}
+# Each run of loadtests.accuracy and set whose latency is measured, and the peer to beat by half.
+TIMED = {
+    ("fast", "mvtec_bottle"): "PaDiM",
+    ("balanced", "mvtec_bottle"): "PatchCore",
+    **{("balanced", name): "PatchCore" for name in WHOLE_FRAMES},
+    **{(LIMITED, name): "PatchCore 1%" for name in WHOLE_FRAMES},
+    **{("accurate", name): "Dinomaly" for name in WHOLE_FRAMES},
+}
+SIZES = {"600 px": (600, 600), "5 MP": (2240, 2240), "20 MP": (4480, 4480)}
 ROUTES = ["/score", "/mask", "/embed"]
 # In a small process, since a child's peak memory starts from its parent's.
 MEASURE = """
@@ -66,7 +73,7 @@ def command(*arguments: str | Path) -> dict[str, float]:
 
 class Bench:
     def __init__(self, data: Path) -> None:
-        self.root = data / "mvtec_bottle"
+        self.data, self.root = data, data / "mvtec_bottle"
         self.files = sorted(self.root.glob("test/*/*.jpg"))
         self.images = [file.read_bytes() for file in self.files]
         self.store = Store(HOME / "models")
@@ -91,29 +98,31 @@ class Bench:
         back_to_back(client, islice(frames, 2), 1, seconds)
         return summary(back_to_back(client, frames, 1, seconds))
 
-    def floor_ms(self, preset: str) -> float:
+    def floor_ms(self, name: str) -> float:
         """The pass's matrix products alone, at the best rate that this CPU reaches in each type."""
-        model = self.store.find(preset).load()
+        model = self.store.find(name).load()
         detector, counter = model.detector(), FlopCounterMode(display=False)
         with counter, torch.inference_mode():
-            detector(*inputs([model.spec.tiling.plan(600, 600).blank_tile()]))
+            detector(*inputs([model.spec.tiling.plan(*model.spec.frame_size).blank_tile()]))
         backbone = sum(counter.get_flop_counts()["FeatureDetector.backbone"].values())
         narrow = CpuRunner.fast_type()
         work = [(backbone, narrow), (counter.get_total_flops() - backbone, torch.float32)]
         return 1000 * sum(flops / matrix_rate(dtype) for flops, dtype in work)
 
     def latency(self) -> None:
-        for preset in PRESETS:
-            with self.serving(preset) as service:
-                result = self.lone(service, unseen(self.images), seconds=6)
+        for run, data_set in TIMED:
+            name, files = model_name(run, data_set), sorted(self.data.glob(f"{data_set}/test/*/*"))
+            images = [file.read_bytes() for file in files[:: len(files) // 16]]
+            with served([name], WORK / f"{name}.log", {"BENTOML_HOME": str(HOME)}) as service:
+                result = self.lone(service, unseen(images), seconds=4)
                 stages = sum(
                     mean_ms(service, "stage", stage=stage) for stage in ("decode", "model")
                 )
                 result["decode_and_model_ms"] = stages
                 result["added_ms"] = result.pop("mean_ms") - stages
-                back_to_back(Client(service.port), iter(self.images), 1, 60)
-                result["hit_p50_ms"] = self.lone(service, cycle(self.images), seconds=2)["p50_ms"]
-            record("speed", ["latency", preset], result | {"floor_ms": self.floor_ms(preset)})
+                back_to_back(Client(service.port), iter(images), 1, 60)
+                result["hit_p50_ms"] = self.lone(service, cycle(images), seconds=0.5)["p50_ms"]
+            record("speed", ["latency", run, data_set], result | {"floor_ms": self.floor_ms(name)})
         record("speed", ["peers"], json.loads(run_peer("anomalib_speed.py", "cpu")))
         record("speed", ["machine"], processor())
 
@@ -138,14 +147,14 @@ class Bench:
                 measure(f"{n} back to back", service, lambda c, n=n: back_to_back(c, frames, n, 4))
             ten = islice(frames, 10)
             measure("1, the ten after that burst", service, lambda c: back_to_back(c, ten, 1, 4))
-            for n in (10, 30):
+            for n in (5, 12):
                 measure(f"{n} a second", service, lambda c, n=n: at_rate(c, frames, n, 6))
             cost = {"seconds": ready, "peak_mib": memory_mib(service)}
             record("speed", ["commands", "serve, until ready; memory after load"], cost)
-        for ms in (100, 300):
+        for ms in (300, 1000):
             with self.serving("balanced", GYROSCAN_DEADLINE_MS=str(ms)) as service:
-                label = f"100 a second, deadline {ms} ms"
-                measure(label, service, lambda c: at_rate(c, frames, 100, 6))
+                label = f"50 a second, deadline {ms} ms"
+                measure(label, service, lambda c: at_rate(c, frames, 50, 6))
         with (
             RedisServer(WORK) as redis,
             self.serving("balanced", GYROSCAN_REDIS_URL=redis.url) as service,
@@ -206,6 +215,8 @@ class Bench:
 
     def commands(self) -> None:
         self.fit("balanced")
+        cost = command("fit", self.data / "mvtec_screw" / "train", "--name", "screw")
+        record("speed", ["commands", "fit, balanced, 320 frames of 1,024 px"], cost)
         record("speed", ["commands", "score, 1 image"], command("score", "balanced", self.files[0]))
         record(
             "speed",

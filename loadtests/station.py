@@ -9,8 +9,8 @@ import cv2
 import numpy as np
 
 from loadtests.accuracy import COMPARED, backbone_remembering
-from loadtests.records import record
-from loadtests.speed import HOME, command
+from loadtests.records import HOME, record
+from loadtests.speed import command
 from models.analysis.evaluation import image_auroc
 from models.errors import GyroscanError, or_raise
 from models.images.datasets import defect_pixels, image_files, labelled_set

@@ -64,7 +64,7 @@ class Inspector:
         result = self._decide(output, maps, reason)
         if rules.least_area:
             least = rules.least_area / spec.pixel_size(output.width, output.height) ** 2
-            zones = speck_zones(result.mask, least, margin=output.view.width / output.columns)
+            zones = speck_zones(result.mask, least, margin=output.patch_side)
             # Decide again without the specks, since one may have hidden a real defect.
             if zones is not None:
                 maps = hide_zones(maps, zones, output, spec.network, spec.fusion)
@@ -103,7 +103,8 @@ class Inspector:
             return in_frame(values, output, maps.get("surroundings"))
 
         cut = 1.0 if spec.pixel_levels else None
-        return Mask(heat, *output.size, rejected, cut, grainy="guide" in maps)
+        grain = output.patch_side if "guide" in maps else 0
+        return Mask(heat, *output.size, rejected, cut, grain)
 
     def warm_up(self) -> None:
         plan = self.spec.tiling.plan(*self.spec.frame_size)

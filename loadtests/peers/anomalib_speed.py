@@ -50,7 +50,7 @@ PEERS = {
     "Dinomaly": (lambda: Dinomaly().model, 392),
 }
 TIMED = {
-    "cpu": ["PatchCore", "PatchCore 1%", "PaDiM", "AnomalyDINO", "EfficientAD-S"],
+    "cpu": ["PatchCore", "PatchCore 1%", "PaDiM", "AnomalyDINO", "EfficientAD-S", "Dinomaly"],
     "cuda": ["PatchCore", "PatchCore 1%", "EfficientAD-S", "Dinomaly"],
 }
 
@@ -75,6 +75,9 @@ def on_cpu(model: torch.nn.Module, side: int) -> dict[str, object]:
     import openvino
 
     image = torch.randn(1, 3, side, side)
+    if type(model.model).__name__ == "DinomalyModel":  # OpenVINO cannot convert it.
+        with torch.autocast("cpu", torch.bfloat16):
+            return {"latency_ms": median_ms(lambda: model(image)), "precision": "bf16, in torch"}
     graph = openvino.convert_model(model, example_input=image, input=list(image.shape))
     compiled = openvino.compile_model(graph, "CPU", {"PERFORMANCE_HINT": "LATENCY"})
     request, pixels = compiled.create_infer_request(), image.numpy()

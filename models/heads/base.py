@@ -30,7 +30,7 @@ class HeadsConfig:
     latent: int = 48
     vae_blocks: int = 0
     vae_weight: float = 0.15  # In the vote that it shares with the novelty and flaw heads.
-    relative_error: float = 0  # How much the SP-VAE's error is scaled by its reconstruction's size.
+    relative_error: float = 0.0  # How much the reconstruction's size scales the SP-VAE's error.
     directions: int = 128  # Outputs of the flaw head's metric.
     centres: int = 1536  # Of the novelty head and the flaw head.
     layouts: int = 256  # Centres of the layout head.
@@ -40,7 +40,7 @@ class HeadsConfig:
     taught_good_patches: int = 0
     defects: int = 0  # Taught defects.
     peak_patches: int = PEAK_PATCHES  # For the heads that are `broad`.
-    whole_offset: float = 0  # Of the whole head's vote.
+    whole_offset: float = 0.0  # Of the whole head's vote.
     fine_head_offset: float = 2  # Of the vote that the flaw or detail head has by itself.
 
     @property

@@ -57,6 +57,10 @@ class Recipe:
     votes: tuple[Vote, ...]
     heat: dict[str, float]  # Each map's share of the heat map. The coarsest map comes first.
 
+    @property
+    def voters(self) -> set[str]:
+        return {name for vote in self.votes for name in vote.weights}
+
     def without(self, head: str) -> "Recipe":
         votes = (
             Vote({name: w for name, w in vote.weights.items() if name != head}, vote.offset)

@@ -42,8 +42,13 @@ def compressed(pixels: np.ndarray, quality: int) -> np.ndarray:
     return np.asarray(Image.open(file))
 
 
-def noisy(pixels: np.ndarray, deviation: float, rng: np.random.Generator) -> np.ndarray:
-    noise = deviation * rng.standard_normal(pixels.shape, np.float32)
+def noisy(
+    pixels: np.ndarray, deviation: float, seed: int | np.random.Generator, grey: bool = False
+) -> np.ndarray:
+    """`grey` noise is the same in each colour."""
+    shape = (*pixels.shape[:2], 1) if grey and pixels.ndim == 3 else pixels.shape
+    noise = deviation * np.random.default_rng(seed).standard_normal(shape, np.float32)
+    noise = np.broadcast_to(noise, pixels.shape)
     return cv2.add(pixels, noise, dtype=cv2.CV_8U)
 
 
@@ -54,7 +59,7 @@ def ordinary(pixels: np.ndarray, most_shift: float, rng: np.random.Generator) ->
         partial(moved, right=most_shift * rng.uniform(-1, 1), down=most_shift * rng.uniform(-1, 1)),
         partial(lit, gain=rng.uniform(0.8, 1.2)),
         partial(shaded, change=rng.uniform(0, 0.2), degrees=rng.uniform(0, 360)),
-        partial(noisy, deviation=rng.uniform(0, 4), rng=rng),
+        partial(noisy, deviation=rng.uniform(0, 4), seed=rng),
         partial(compressed, quality=int(rng.integers(60, 90))),
     )
     for change in changes:

@@ -89,8 +89,7 @@ class Plan:
         """How far the decoder may reduce the frame before any tile would lose detail."""
         spare = min(self.view.width / self.columns, self.view.height / self.rows) / self.patch_size
         if self.locator:
-            # Turning blurs a little, so it needs some pixels to spare.
-            spare = min(spare / 1.08, foreground.scale_for(self.width, self.height))
+            spare = min(spare, foreground.scale_for(self.width, self.height))
         return next(factor for factor in (8, 4, 2, 1) if factor <= max(spare, 1))
 
     @property

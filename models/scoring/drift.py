@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 from scipy.optimize import nnls
 
-from models.images.disturbances import blurred, lit, moved
+from models.images.disturbances import blurred, compressed, lit, moved, noisy
 from models.scoring.frames import ALIGNED, aligned
 from models.scoring.limits import ImageStats
 from models.scoring.output import NetworkOutput
@@ -26,6 +26,11 @@ TRIALS: dict[str, list[Callable[[np.ndarray], np.ndarray]]] = {
     "light": [partial(lit, gain=gain) for gain in (0.5, 0.75, 1.4)],
     "focus": [partial(blurred, share=share) for share in (0.004, 0.008, 0.016)],
     "shift": [partial(moved, right=x, down=y) for x, y in 0.05 * np.r_[np.eye(2), -np.eye(2)]],
+    # More or less grain, as when the file format changes, is harmless and raises no alarm.
+    "grain": [
+        *(partial(compressed, quality=quality) for quality in (70, 90)),
+        *(partial(noisy, deviation=2, seed=0, grey=grey) for grey in (False, True)),
+    ],
 }
 
 
@@ -103,7 +108,8 @@ class Drift:
         self._whitening = whitening / max(
             np.linalg.norm((points - self._centre) @ whitening, axis=1).mean(), 1e-6
         )
-        self._moves = {cause: evidence[f"moves_{cause}"] @ self._whitening for cause in TRIALS}
+        none = np.zeros((1, points.shape[1]))  # Older models have no trials of grain.
+        self._moves = {c: evidence.get(f"moves_{c}", none) @ self._whitening for c in TRIALS}
         self._product_limit = max(
             LEAST_PRODUCT, STANDARD_ERRORS * math.sqrt(1 / WINDOW + 1 / len(points))
         )
@@ -127,10 +133,10 @@ class Drift:
         found = {"light": float(max(light)), "focus": float(focus), "shift": shift / LEAST_SHIFT}
 
         # A change of product is the part of the embedding's move that other causes do not explain.
-        move = unexplained = (_trimmed_mean(np.array(points)) - self._centre) @ self._whitening
-        if suspects := [self._moves[cause] for cause in TRIALS if found[cause] > 0.5]:
-            basis = np.concatenate(suspects).T
-            unexplained = move - basis @ nnls(basis, move)[0].clip(max=2)
+        move = (_trimmed_mean(np.array(points)) - self._centre) @ self._whitening
+        suspects = [self._moves[cause] for cause, strength in found.items() if strength > 0.5]
+        basis = np.concatenate([self._moves["grain"], -self._moves["grain"], *suspects]).T
+        unexplained = move - basis @ nnls(basis, move)[0].clip(max=2)
         limit = max(self._product_limit, 0.75 * float(np.linalg.norm(move)))
         return found | {"product": float(np.linalg.norm(unexplained)) / limit}
 

@@ -35,15 +35,15 @@ class Mask:
         height: int,
         rejected: bool,
         cut: float | None = None,
-        grainy: bool = False,
+        grain: float = 0,
     ) -> None:
         """`heat` gives a raster of the frame. Most parts pass, and then it is not called.
 
-        Without a `cut`, each defect's edge is found from its own peak. `grainy` heat follows the
-        image's grain, which leaves crumbs along that edge.
+        Without a `cut`, each defect's edge is found from its own peak. Heat that follows the
+        image's grain leaves crumbs, up to `grain` pixels from that edge.
         """
         self._make_heat, self._rejected, self._cut = heat, rejected, cut
-        self.width, self.height, self._grainy = width, height, grainy
+        self.width, self.height, self._grain = width, height, grain
 
     @cached_property
     def _heat(self) -> np.ndarray:
@@ -67,7 +67,9 @@ class Mask:
             return np.zeros(size[::-1], np.uint8), []
         if self._cut is None:
             heat = cv2.resize(self._heat, size)
-            raster = _around_peaks(heat, self._grainy).view(np.uint8)
+            raster = _around_peaks(heat, math.ceil(self._grain * size[0] / self.width)).view(
+                np.uint8
+            )
         else:
             heat = cv2.resize(self._heat, size, interpolation=cv2.INTER_NEAREST_EXACT)
             raster = (heat >= min(self._cut, heat.max())).view(np.uint8)
@@ -102,14 +104,15 @@ class Mask:
         return cv2.resize(self._heat, (self.width, self.height))
 
 
-def _around_peaks(heat: np.ndarray, grainy: bool) -> np.ndarray:
+def _around_peaks(heat: np.ndarray, grain: int) -> np.ndarray:
     """Thresholds at a low level, then thresholds each component at a share of its own peak."""
     top, raster = float(heat.max()), np.zeros(heat.shape, bool)
-    for window, component in _components(heat >= min(top, EDGE_SHARE * min(top, DEFECT_HEAT))):
+    warm = (heat >= min(top, EDGE_SHARE * min(top, DEFECT_HEAT))).view(np.uint8)
+    for window, component in _components(cv2.dilate(warm, np.ones((grain + 1,) * 2))):
         peak = float(heat[window][component].max())
         if peak >= min(DEFECT_HEAT, top - 0.15 * abs(top)):
             defect = component & (heat[window] >= min(peak, EDGE_SHARE * peak))
-            raster[window] |= _without_crumbs(defect, heat[window] == peak) if grainy else defect
+            raster[window] |= _without_crumbs(defect, heat[window] == peak) if grain else defect
     return raster
 
 

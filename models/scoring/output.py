@@ -36,6 +36,11 @@ class NetworkOutput:
         return View(*self.arrays["view"].tolist())
 
     @property
+    def patch_side(self) -> float:
+        """In the frame's pixels."""
+        return self.view.width / self.columns
+
+    @property
     def pose(self) -> Pose | None:
         if "pose" not in self.arrays:
             return None

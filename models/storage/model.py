@@ -93,7 +93,9 @@ class Model:
         for name, scorer in self.spec.network.scorers.items():
             if not scorer.votes_under(zones=bool(rules.ignore), least_area=bool(rules.least_area)):
                 recipe = recipe.without(name)
-        fusion = replace(self.spec.fusion, recipe=recipe)
+        fusion = self.spec.fusion
+        if recipe.voters != fusion.recipe.voters:  # Otherwise an older model keeps its own weights.
+            fusion = replace(fusion, recipe=recipe)
         columns = zip(
             *(self.evidence[f"score_{name}"].tolist() for name in fusion.scales), strict=True
         )

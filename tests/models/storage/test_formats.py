@@ -12,10 +12,11 @@ from models.storage.model import Model
 from models.training.teaching import lessons_of
 from tests.support import ROOT, encode
 
-FORMAT_1, FORMAT_2 = (ROOT / "tests" / "data" / f"format-{n}" for n in (1, 2))
+FORMATS = [ROOT / "tests" / "data" / f"format-{n}" for n in range(1, checkpoint.FORMAT + 1)]
+FORMAT_1, FORMAT_2, FORMAT_3 = FORMATS
 
 
-@pytest.mark.parametrize("folder", [FORMAT_1, FORMAT_2], ids=["format 1", "format 2"])
+@pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
 def test_a_model_of_a_released_format_opens_and_scores_the_same(folder):
     """The files in tests/data/format-* must never be made again."""
     expected = json.loads((folder / "expected.json").read_text())
@@ -32,6 +33,21 @@ def test_a_model_of_a_released_format_opens_and_scores_the_same(folder):
         )
         embedding = result.output.embedding().tolist()
         assert embedding == pytest.approx(wanted["embedding"], abs=1e-3)
+
+
+def test_a_model_of_format_3_finds_the_same_pose_and_regions():
+    wanted = json.loads((FORMAT_3 / "expected.json").read_text())["stained.png"]
+    inspector = Inspector(Model.load(FORMAT_3, "format 3"), "cpu", exact=True)
+    result = inspector.inspect((FORMAT_3 / "stained.png").read_bytes())
+    assert result.output.arrays["pose"] == pytest.approx(wanted["pose"], abs=0.01)
+    assert result.mask.regions[0].box == pytest.approx(wanted["box"], abs=1)
+
+
+@pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
+def test_a_rule_that_does_not_touch_the_score_leaves_the_votes_of_an_old_model(folder):
+    model = Model.load(folder, folder.name)
+    ruled = model.with_rules(replace(model.spec.rules, mm_per_pixel=2))
+    assert ruled.spec.calibration.scores == pytest.approx(model.spec.calibration.scores, abs=1e-3)
 
 
 def test_a_model_of_format_2_keeps_its_rules_and_its_lesson():
@@ -67,7 +83,7 @@ def test_storing_a_model_again_keeps_every_stored_key(tmp_path):
     assert Model.load(tmp_path, "again").fingerprint == model.fingerprint
 
 
-@pytest.mark.parametrize("folder", [FORMAT_1, FORMAT_2], ids=["format 1", "format 2"])
+@pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
 def test_the_self_test_refuses_a_released_model_with_wrong_weights(folder):
     model = Model.load(folder, folder.name)
     weights = model.weights | {"projection.weight": model.weights["projection.weight"].flip(0)}

@@ -35,7 +35,7 @@ PIT = cv2.circle(np.zeros((384, 384), np.uint8), (192, 275), 3, 1, -1)
 
 def pitted(seed):
     """So faint that the model usually misses it."""
-    return jpeg(flange(seed) - 5 * PIT[..., None])
+    return jpeg(flange(seed) - 4 * PIT[..., None])
 
 
 def ruled(model, **rules):
