@@ -15,6 +15,7 @@ from models.images.view import View, rotation
 SURROUNDINGS_STEP = 2  # One value of the surroundings map covers this many small pixels each way.
 OUTLINE_ERROR = 0.7  # How far the reported outline may be from the found one, in small pixels.
 MISPLACED = 3  # A misplaced part counts as this many times the clutter.
+OVERHANG = 3  # The usual outline is about this much wider than the part.
 EDGE_SPREAD = 3  # A sharp edge bends the small copy this many pixels away.
 TEMPLATE_GAIN = 16  # Brings a `shape_picture` to the range of 8 bits.
 
@@ -77,15 +78,15 @@ class Locator:
             centre, angle = self._template.register(
                 shape_picture(contrasts), foreground.centre_of(outline), self.reach
             )
-            view, place = self.around(centre, angle), (centre + 0.5) / size
+            view = self.around(centre, angle)
             # A misplaced part counts as an object in the surroundings. So does a piece of the part
             # that the view misses.
             cv2.fillPoly(seen, [outline], [MISPLACED * self.clutter[0]])
-            if abs(angle) <= self.reach and (np.clip(place, *self.places) == place).all():
+            if self._is_in_place(centre, angle, size):
                 seen = outside(seen, view)
             cover = self._cover((outline - centre) @ rotation(angle))
             corners = cv2.approxPolyDP(outline, OUTLINE_ERROR, closed=True)[:, 0]
-            x, y = place * (width, height)
+            x, y = (centre + 0.5) * zoom
             pose = Pose(x, y, (view.angle + 180) % 360 - 180, (corners + 0.5) * zoom)
         view = View(view.x * zoom[0], view.y * zoom[1], *self.view_size(width, height), view.angle)
         return Located(view, pose, cover, self._surroundings(seen))
@@ -99,6 +100,16 @@ class Locator:
         """Takes surroundings up to this peak as usual clutter. A misplaced part still counts."""
         factor = 1.25 * (1 + peak)
         return replace(self, clutter=(factor * self.clutter[0], factor * self.clutter[1]))
+
+    def _is_in_place(self, centre: np.ndarray, angle: float, size: tuple[int, int]) -> bool:
+        place = (centre + 0.5) / size
+        expected = centre + 0.5 + np.array(self.outline) @ rotation(angle).T
+        return bool(
+            abs(angle) <= self.reach
+            and (np.clip(place, *self.places) == place).all()
+            # What lies past the frame's edge cannot be inspected.
+            and np.abs(expected - expected.clip(0, size)).max() <= OVERHANG
+        )
 
     def _cover(self, upright_outline: np.ndarray) -> np.ndarray:
         box = self.box

@@ -38,6 +38,8 @@ class FeatureLearner:
         self._fine = sample(job, "Reading their detail", backbone)[0] if heads.detail else None
         parts_are_aligned = job.tiling.locator is not None or aligned(self.thumbnails)
         peak_patches = max(PEAK_PATCHES, min(round(PEAK_SHARE * job.tiling.patches), MOST_PEAK))
+        if job.tiling.smallest_defect:  # Such a defect covers only a few patches.
+            peak_patches = PEAK_PATCHES
         self._heads = replace(heads, wholes=int(parts_are_aligned), peak_patches=peak_patches)
         self._training = training
 

@@ -31,7 +31,6 @@ SERVICE_MS = 3.0  # What a request costs apart from decoding and the model.
 SPARE = 1.05  # Times vary a little between runs.
 TIMINGS = 7
 
-
 # The located part if there is one, the whole frame, or x, y, width and height in pixels.
 RegionChoice = Literal["part", "all"] | tuple[int, int, int, int]
 
@@ -75,7 +74,8 @@ def _locator(job: Job) -> Locator:
     for file in job.progress(files, "Locating the part", len(files)):
         with opened(file) as data:
             photo = Photo(data)
-            shrink = 2 if foreground.scale_for(photo.width, photo.height) > 4 else 1
+            scale = foreground.scale_for(photo.width, photo.height)
+            shrink = next((n for n in (8, 4, 2) if 2 * n < scale), 1)
             smalls.append(foreground.small_copy(photo.decode(job.levels, shrink), width, height))
     return learn(smalls)
 

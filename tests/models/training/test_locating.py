@@ -1,5 +1,6 @@
 """Finding the part, on drawn keys: a long part with two different ends."""
 
+from dataclasses import replace
 from functools import partial
 
 import cv2
@@ -134,6 +135,12 @@ def test_a_misplaced_part_is_not_aligned_into_a_pass(fixed, pose):
     result = fixed.inspect(encode(key(9, **pose)))
     x, y = at(BOW, **pose)
     assert result.verdict == "reject" and result.mask.pixels()[y, x]
+
+
+def test_a_part_that_the_edge_of_the_frame_cuts_off_is_misplaced(any_angle):
+    anywhere = replace(any_angle.spec.tiling.locator, places=((0, 0), (1, 1)))
+    whole, cut = (anywhere.find(small(key(9, x=x)), WIDTH, HEIGHT) for x in (380, 410))
+    assert not whole.surroundings.any() and cut.pose and cut.surroundings.any()
 
 
 @pytest.mark.parametrize("tip", [20, 130], ids=["broken off", "too long"])
