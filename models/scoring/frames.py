@@ -37,13 +37,13 @@ class Frame:
 
     def __init__(self, image: Image.Image, plan: Plan, checksum: int = 0) -> None:
         """`image` is the whole frame, reduced by the plan's `shrink`."""
-        self.image, self.plan, size = image, plan, (plan.width, plan.height)
+        self.pixels, self.plan, size = np.asarray(image), plan, (plan.width, plan.height)
         small = image.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BOX, reducing_gap=2)
         self.thumbnail = np.asarray(small.convert("L"))
         locator = plan.locator
         self.located = locator and locator.find(foreground.small_copy(image, *size), *size)
         self._view = self.located.view if self.located else plan.view
-        self._upright = self._view.cut(np.asarray(image), size, cv2.INTER_CUBIC)
+        self._upright = self._view.cut(self.pixels, size, cv2.INTER_CUBIC)
         self._checksum = np.array([checksum], np.int64)
         self.untaken = deque(range(len(self)))  # Tiles that no batch has taken yet.
         self.unfinished = set(self.untaken)  # Tiles whose output has not been added yet.

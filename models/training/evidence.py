@@ -117,7 +117,7 @@ def _typical_and_worst(scores: Sequence[float]) -> list[int]:
 
 def _small_copy(frame: Frame) -> np.ndarray:
     """The frame as JPEG bytes. A large frame is reduced, as far as the network's input allows."""
-    image, file = frame.image, io.BytesIO()
+    image, file = Image.fromarray(frame.pixels), io.BytesIO()
     pixels = np.clip(2 * frame.plan.pixels_needed, *IMAGE_PIXELS)
     scale = min(1.0, math.sqrt(pixels / (image.width * image.height)))
     size = max(1, round(image.width * scale)), max(1, round(image.height * scale))

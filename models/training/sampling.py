@@ -130,7 +130,7 @@ def sample(
         if oddness:
             oddness.end_image(frame.thumbnail)
         for _ in range(copies[image]):
-            pixels = ordinary(np.asarray(frame.image), most_shift, rng)
+            pixels = ordinary(frame.pixels, most_shift, rng)
             copy = Frame(Image.fromarray(pixels), frame.plan)
             sampler.add(frame if copy.located and not copy.located.pose else copy, image)
     return sampler.result(), np.stack(thumbnails)

@@ -57,7 +57,7 @@ def test_its_score_is_higher_for_a_defect_than_for_any_good_part(head, inspector
 def test_a_map_that_adds_heat_peaks_on_the_defect(head, inspector):
     values = map_of(head, inspector, stained(0))
     assert values.ndim == 2 and values.dtype == np.float32
-    if head.heat_share:
+    if head.heat(inspector.spec.network.heads):
         y, x = (np.array(np.unravel_index(values.argmax(), values.shape)) + 0.5) * 384 / len(values)
         assert abs(y - 125) < 50 and abs(x - 265) < 50
     if issubclass(head, PatchHead):
