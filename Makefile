@@ -12,13 +12,13 @@ demo: install
 # Two halves of about equal length. Side by side on one thread each, they finish far sooner.
 SLOW := tests/models/training/test_screening.py
 test: lint programs
-	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 --output-sync test-models test-service
+	OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 $(MAKE) --jobs 2 --output-sync test-models test-service
 
 test-models:
 	$(BIN)/pytest tests/models --ignore $(SLOW)
 
 test-service:
-	$(BIN)/pytest tests/service tests/deploy $(wildcard tests/test_*.py) $(SLOW)
+	$(BIN)/pytest $(SLOW) tests/service tests/deploy $(wildcard tests/test_*.py)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
