@@ -70,7 +70,7 @@ def test_ordinary_variation_passes_and_hides_no_scratch(inspector, change):
 
 @needs_data
 def test_the_default_finds_small_defects_on_real_screws_at_any_angle():
-    """With few images and patches, to be quick. On the whole frame, the AUROC is under 0.85."""
+    """With few images and patches, to be quick."""
     root = DATA / "mvtec_screw"
     preset = replace(PRESETS["balanced"], budget=None, training=Training(vae_steps=100))
     model = fit(image_files(root / "train")[::5], preset, Rules()).model
