@@ -9,7 +9,7 @@ install: .venv/installed
 demo: install
 	$(BIN)/gyroscan demo
 
-# Two halves of about equal length. Side by side on one thread each, they finish far sooner.
+# The tests run in two groups, side by side on one thread each, which is faster than in turn.
 SLOW := tests/models/training/test_screening.py
 test: lint programs
 	OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 $(MAKE) --jobs 2 --output-sync test-models test-service

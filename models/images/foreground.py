@@ -77,3 +77,8 @@ def centre_of(outline: np.ndarray) -> np.ndarray:
 def bends(picture: np.ndarray) -> np.ndarray:
     """Is high at sharp edges: about a quarter of their step. A soft shadow has no bend."""
     return np.abs(cv2.Laplacian(picture, -1))
+
+
+def with_bends(contrasts: np.ndarray) -> np.ndarray:
+    """[height, width, 2]: the two measures by which an object stands out."""
+    return np.dstack([contrasts, bends(contrasts)])

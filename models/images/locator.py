@@ -69,7 +69,7 @@ class Locator:
         """`small` is the `foreground.small_copy` of a frame of this width and height."""
         size = small.shape[1], small.shape[0]
         zoom, contrasts = np.divide((width, height), size), foreground.contrast(small)
-        seen = np.dstack([contrasts, foreground.bends(contrasts)])
+        seen = foreground.with_bends(contrasts)
         outline = next(iter(foreground.outlines(contrasts, self.cut)), None)
         if outline is None or not self.areas[0] <= cv2.contourArea(outline) <= self.areas[1]:
             view, pose = self.around(np.mean(self.places, 0) * size - 0.5, 0), None

@@ -17,11 +17,8 @@ def shape_picture(contrasts: np.ndarray) -> np.ndarray:
 
 def upright(picture: np.ndarray, centre: np.ndarray, angle: float, side: int) -> np.ndarray:
     """A square around the pixel indices `centre`, turned back by `angle`."""
-    size = picture.shape[1], picture.shape[0]
     x, y = centre + 0.5
-    matrix = View(x, y, side, side, angle).matrix((side, side), size, size)
-    flags, border = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, cv2.BORDER_REPLICATE
-    return cv2.warpAffine(picture, matrix, (side, side), flags=flags, borderMode=border)
+    return View(x, y, side, side, angle).cut(picture, (picture.shape[1], picture.shape[0]))
 
 
 class Template:

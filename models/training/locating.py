@@ -73,7 +73,7 @@ def _from_whole_parts(smalls: Sequence[np.ndarray]) -> Locator:
         reach=181 if turn > FREE_TURN else TURN_ALLOWANCE + turn * (1.5 + 4 / len(centres)),
     )
     peaks = [
-        outside(np.dstack([values, foreground.bends(values)]), locator.around(*pose)).max((0, 1))
+        outside(foreground.with_bends(values), locator.around(*pose)).max((0, 1))
         for values, *pose in zip(contrasts, centres, angles, strict=True)
     ]
     clutter = np.maximum(locator.clutter, 1.5 * np.quantile(peaks, 0.98, 0, method="lower"))

@@ -106,6 +106,7 @@ def fit(
             )
         chosen = replace(chosen, budget=Budget(max_ms))
     rules = Rules(chosen.false_reject_rate if false_reject_rate is None else false_reject_rate)
+    inspected = _region(region)  # Before --restart discards anything.
     earlier = earlier_model(name, fresh)
     run_folder = _run_folder(name, resume, restart) if preset == "paper" else None
     fitted = fit_model(
@@ -113,7 +114,7 @@ def fit(
         chosen.adapted(smallest_defect, curvature),
         rules,
         backbone_weights=backbone_weights,
-        region=_region(region),
+        region=inspected,
         bit_depth=bit_depth,
         device=device,
         seed=seed,
