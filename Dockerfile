@@ -1,5 +1,5 @@
 # Runs on a GPU or a CPU. docs/deploy.md shows how TORCH makes a far smaller image for CPUs alone.
-ARG BASE=python:3.11-slim-bookworm
+ARG BASE=python:3.15-slim-trixie
 
 FROM ${BASE} AS build
 ARG TORCH="--constraint constraints.txt torch"

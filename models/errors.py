@@ -2,9 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
 class GyroscanError(Exception):
@@ -59,7 +56,7 @@ def needs_extra(extra: str) -> Iterator[None]:
         ) from None
 
 
-def or_raise(value: T | GyroscanError) -> T:
+def or_raise[T](value: T | GyroscanError) -> T:
     if isinstance(value, GyroscanError):
         raise value
     return value

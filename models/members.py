@@ -3,9 +3,7 @@
 import importlib
 import pkgutil
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
 def file_names(package: str) -> list[str]:
@@ -14,7 +12,7 @@ def file_names(package: str) -> list[str]:
     return [module.name for module in modules if module.name != "base"]
 
 
-class Members(Mapping[str, T]):
+class Members[T](Mapping[str, T]):
     """The classes of one package, by name: `package/x.py` holds the class whose `name` is "x".
 
     Looking up a name imports only that file.

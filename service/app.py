@@ -67,7 +67,7 @@ def _image() -> bentoml.images.Image:
     return image
 
 
-async def _start_engine() -> "Engine":
+async def _start_engine() -> Engine:
     import cv2
     import torch
 
@@ -126,7 +126,7 @@ class Gyroscan:
         """A file that shows where the defects are. The mask is empty if the part passes."""
         from service.http.routes import mask_response
 
-        async def draw(engine: "Engine", order: "Order") -> Response | Path:
+        async def draw(engine: Engine, order: Order) -> Response | Path:
             content, done = await engine.mask(order, format)
             suffix = ".json" if format == "json" else ".png"
             if isinstance(image, Upload):
@@ -157,7 +157,7 @@ class Gyroscan:
         image: Path | Upload,
         model: str | None,
         part_id: str | None,
-        job: Callable[["Engine", "Order"], Awaitable[Any]],
+        job: Callable[[Engine, Order], Awaitable[Any]],
     ) -> Any:
         from service.engine.engine import Order
         from service.http.gate import EXPECTED, fault_reply
@@ -175,11 +175,11 @@ class Gyroscan:
             return fault_reply(error)
 
     @cached_property
-    def _engine(self) -> "asyncio.Task[Engine]":
+    def _engine(self) -> asyncio.Task[Engine]:
         return asyncio.create_task(_start_engine())
 
     @cached_property
-    def _files(self) -> "tempfile.TemporaryDirectory[str]":
+    def _files(self) -> tempfile.TemporaryDirectory[str]:
         """For the masks of direct calls. It is removed with the service."""
         return tempfile.TemporaryDirectory(prefix="gyroscan-")
 

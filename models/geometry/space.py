@@ -5,9 +5,10 @@ range in float32. These functions branch only on k, and are tested against geoop
 """
 
 import math
-import warnings
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
+lazy from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -32,9 +33,13 @@ def _asinh(x: Tensor) -> Tensor:
     return sign * (sign * x + xx / (1 + (1 + xx).sqrt())).log1p()
 
 
+@cache
 def geoopt() -> Any:
-    """Imports geoopt on demand. Only training needs it, and its import is slow and warns."""
-    with warnings.catch_warnings(action="ignore"):
+    """Imports geoopt on demand, since only training needs it.
+
+    It marks its functions with `torch.jit.script`, which torch no longer has. They run without.
+    """
+    with patch("torch.jit.script", lambda function: function, create=True):
         import geoopt
     return geoopt
 

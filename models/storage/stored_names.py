@@ -1,9 +1,7 @@
 """Keys in stored models never change. These tables list those that the code calls differently."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 # The name in the code, and the key in model.json.
 SPEC_KEYS = {
@@ -40,11 +38,11 @@ def spec_from_stored(spec: Any) -> Any:
     return _with_keys(spec, _reversed(SPEC_KEYS))
 
 
-def weights_to_stored(weights: Mapping[str, T]) -> dict[str, T]:
+def weights_to_stored[T](weights: Mapping[str, T]) -> dict[str, T]:
     return _with_prefixes(weights, WEIGHT_PREFIXES)
 
 
-def weights_from_stored(weights: Mapping[str, T]) -> dict[str, T]:
+def weights_from_stored[T](weights: Mapping[str, T]) -> dict[str, T]:
     return _with_prefixes(weights, _reversed(WEIGHT_PREFIXES))
 
 
@@ -58,7 +56,7 @@ def _with_keys(value: Any, names: dict[str, str]) -> Any:
     return [_with_keys(item, names) for item in value] if isinstance(value, list) else value
 
 
-def _with_prefixes(weights: Mapping[str, T], prefixes: dict[str, str]) -> dict[str, T]:
+def _with_prefixes[T](weights: Mapping[str, T], prefixes: dict[str, str]) -> dict[str, T]:
     def renamed(name: str) -> str:
         old = next((prefix for prefix in prefixes if name.startswith(prefix)), "")
         return prefixes.get(old, "") + name.removeprefix(old)

@@ -67,7 +67,7 @@ class RedisCache:
             **parse_url(str(settings.redis_url)),
             "max_connections": CONNECTIONS,
             "retry": Retry(NoBackoff(), 1),  # Replaces a connection that a restart has closed.
-            # On Python 3.11, the client's own timeout suppresses cancellations, including ours.
+            # `_try` has one timeout for a whole call, with its retry.
             "socket_timeout": None,
             "decode_responses": False,
         }
@@ -134,7 +134,7 @@ def cache_for(settings: Settings) -> Cache:
         return LocalCache(settings)
     try:
         return RedisCache(settings)
-    except (TypeError, ValueError, RedisError):  # Their messages may hold a password.
+    except TypeError, ValueError, RedisError:  # Their messages may hold a password.
         names = ", ".join(name for name, _ in settings.redis_url.query_params())
         raise GyroscanError(
             f"GYROSCAN_REDIS_URL: the Redis client does not take these options: {names}. "

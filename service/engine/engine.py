@@ -16,10 +16,10 @@ from models.scoring.result import Inspection
 from service.engine.admission import Memory
 from service.engine.cache import cache_for
 from service.engine.errors import DeadlinePassed
-from service.engine.loaded_model import LoadedInspector, LoadedSegmenter
+from service.engine.loaded_model import LoadedInspector, LoadedModel, LoadedSegmenter
 from service.engine.pipeline import BYTES_A_PIXEL, Pipeline
 from service.engine.records import record
-from service.engine.registry import M, Registry
+from service.engine.registry import Registry
 from service.engine.repeats import Repeats
 from service.engine.threads import Helpers, in_own_thread
 from service.replies import EmbeddingOf, EmbedReply, MaskFormat, MaskReply, ModelName, ScoreReply
@@ -125,7 +125,9 @@ class Engine:
             yield Inspected(inspection, model, cached)
 
     @asynccontextmanager
-    async def _using(self, order: Order, kind: type[M]) -> AsyncIterator[tuple[M, float]]:
+    async def _using[M: LoadedModel](
+        self, order: Order, kind: type[M]
+    ) -> AsyncIterator[tuple[M, float]]:
         """Yields the model and the deadline. Work in the block stops when the deadline passes."""
         allowed_ms = self._settings.deadline_ms
         try:

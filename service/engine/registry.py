@@ -5,7 +5,6 @@ import ctypes
 import logging
 import os
 import time
-from typing import TypeVar
 
 from models.errors import GyroscanError, UnknownModel
 from models.inspector import Inspector
@@ -22,7 +21,6 @@ RETRY_SECONDS = 30
 STUCK_SECONDS = 60
 SELF_TEST_TRIES = 5
 
-M = TypeVar("M", bound=LoadedModel)
 
 log = logging.getLogger("gyroscan")
 
@@ -47,7 +45,7 @@ class Registry:
         self._refused: dict[str, tuple[Version | None, float]] = {}
         self._serving = False
 
-    def choose(self, wanted: str | None, kind: type[M]) -> M:
+    def choose[M: LoadedModel](self, wanted: str | None, kind: type[M]) -> M:
         name, _, version = (wanted or self._defaults.get(kind, "")).partition(":")
         model = self.current.get(name)
         if isinstance(model, kind) and version in ("", model.version.version):

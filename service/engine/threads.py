@@ -5,11 +5,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import TypeVar
 
 import torch
-
-T = TypeVar("T")
 
 SLOW_SECONDS = 10
 LARGE_FRAME = 2_000_000  # Pixels.
@@ -20,7 +17,7 @@ def _use_cores(cores: int) -> None:
     torch.set_num_threads(cores)
 
 
-async def in_own_thread(job: Callable[[], T], cores: int = 1) -> T:
+async def in_own_thread[T](job: Callable[[], T], cores: int = 1) -> T:
     """For torch work outside the model's thread. The thread ends with the job.
 
     A thread that has used torch keeps its OpenMP threads until it ends. While those exist, the
@@ -32,7 +29,7 @@ async def in_own_thread(job: Callable[[], T], cores: int = 1) -> T:
     return await to_the_end(running)
 
 
-async def to_the_end(running: Future[T]) -> T:
+async def to_the_end[T](running: Future[T]) -> T:
     """If cancelled, still waits for a job that has begun: it holds its memory until it ends."""
     try:
         return await asyncio.wrap_future(running)
@@ -52,10 +49,10 @@ class Helpers:
         self._small = ThreadPoolExecutor(threads, "small")
         self._large = ThreadPoolExecutor(threads, "large")
 
-    async def run(self, job: Callable[[], T], pixels: int = 0) -> T:
+    async def run[T](self, job: Callable[[], T], pixels: int = 0) -> T:
         return await to_the_end((self._large if pixels > LARGE_FRAME else self._small).submit(job))
 
-    async def run_if(self, slow: bool, job: Callable[[], T]) -> T:
+    async def run_if[T](self, slow: bool, job: Callable[[], T]) -> T:
         """A quick job runs here and now, since waking a thread would take longer."""
         return await self.run(job) if slow else job()
 
@@ -68,10 +65,10 @@ class Device:
         self.failed = False
         self._starts: list[float] = []
 
-    async def run(self, job: Callable[[], T]) -> T:
+    async def run[T](self, job: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self.submit(job))
 
-    def submit(self, job: Callable[[], T]) -> Future[T]:
+    def submit[T](self, job: Callable[[], T]) -> Future[T]:
         def timed() -> T:
             self._starts.append(start := time.monotonic())
             try:
