@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from models.geometry.space import geoopt
+from models.numerics.replay import repeat
 
 
 def descend(
@@ -24,13 +25,19 @@ def descend(
     optimisers = [torch.optim.Adam(flat, rate, (0.9, 0.95), weight_decay=decay, fused=True)]
     if curved:
         optimisers.append(geoopt().optim.RiemannianAdam(curved, rate, weight_decay=decay))
-    for step in range(steps):
+
+    def find_gradients() -> None:
         with torch.enable_grad():
-            loss().backward()
+            gradients = torch.autograd.grad(loss(), flat + curved)
+        for parameter, gradient in zip(flat + curved, gradients, strict=True):
+            parameter.grad = gradient.contiguous()
+
+    def update(step: int) -> None:
         for optimiser in optimisers:
             optimiser.param_groups[0]["lr"] = rate * min(1.0, 2 * (1 - step / steps))
             optimiser.step()
-            optimiser.zero_grad()
+
+    repeat(find_gradients, steps, flat[0].device, update)
 
 
 def random_rows(x: Tensor, count: int) -> Tensor:

@@ -4,6 +4,8 @@ On AMD CPUs, torch's default float32 product runs at under half of oneDNN's spee
 product reorders the weights on every call.
 """
 
+from functools import cache
+
 import torch
 from torch import Tensor, nn
 
@@ -15,13 +17,17 @@ def _has_onednn() -> bool:
     )
 
 
+@cache
 def has_fast_bfloat16() -> bool:
-    return _has_onednn() and torch.cpu._is_avx512_bf16_supported()
+    """Intel's CPUs need AMX for that. With AVX-512 alone, their bfloat16 is slower than float32."""
+    cpu = torch.cpu.get_capabilities()
+    vectors = cpu.get("avx512_bf16") and "Intel" not in cpu["cpu_name"]
+    return _has_onednn() and bool(vectors or cpu.get("amx_bf16"))
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b.T on the CPU, without gradients."""
-    if not _has_onednn():
+    """a @ b.T, without gradients."""
+    if not (a.is_cpu and _has_onednn()):
         return a @ b.T
     return torch.ops.mkldnn._linear_pointwise(a.contiguous(), b.contiguous(), None, "none", [], "")
 

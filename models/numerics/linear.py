@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from models.numerics.dense import product
+from models.numerics.replay import repeat
 
 CHUNK = 4096
 
@@ -13,7 +14,7 @@ def spectrum(x: Tensor, floor: float) -> tuple[Tensor, Tensor]:
 
     `floor` times the mean variance is added to each variance.
     """
-    moments = torch.zeros(x.shape[1], x.shape[1])
+    moments = torch.zeros(x.shape[1], x.shape[1], device=x.device)
     for part in x.split(CHUNK):
         columns = part.float().T.contiguous()
         moments += product(columns, columns)
@@ -21,16 +22,24 @@ def spectrum(x: Tensor, floor: float) -> tuple[Tensor, Tensor]:
     return (variances.clamp_min(0) + floor * variances.mean() + 1e-8).float(), axes.T.float()
 
 
-def farthest_points(x: Tensor, count: int) -> list[int]:
+def farthest_points(x: Tensor, count: int) -> Tensor:
     """The indices of a greedy coreset of x. A random projection makes x fit the CPU's cache."""
-    points = product(torch.randn(64, x.shape[1]), x)
+    points = product(torch.randn(64, x.shape[1], device=x.device), x)
     norms = points.square().sum(0)
-    distances, chosen = torch.full_like(norms, torch.inf), [0]
-    while len(chosen) < count:
-        last = chosen[-1]
-        gaps = torch.addmv(norms + norms[last], points.T, points[:, last], alpha=-2)
-        chosen.append(int(torch.minimum(distances, gaps, out=distances).numpy().argmax()))
-    return chosen
+    distances, last = torch.full_like(norms, torch.inf), x.new_zeros(1, dtype=torch.long)
+    chosen = [last.clone()]
+
+    def step() -> None:
+        gaps = torch.addmv(norms + norms[last], points.T, points[:, last][:, 0], alpha=-2)
+        last.copy_(_argmax(torch.minimum(distances, gaps, out=distances)[None]))
+
+    repeat(step, count - 1, x.device, lambda _: chosen.append(last.clone()))
+    return torch.cat(chosen)
+
+
+def _argmax(rows: Tensor) -> Tensor:
+    """On a CPU, NumPy's is several times faster."""
+    return torch.from_numpy(rows.numpy().argmax(1)) if rows.is_cpu else rows.argmax(1)
 
 
 def whitening(x: Tensor, floor: float) -> Tensor:
@@ -47,8 +56,7 @@ def scale_to(length: float, x: Tensor) -> Tensor:
 def nearest(x: Tensor, centres: Tensor) -> Tensor:
     """For each row of x, the index of the nearest centre."""
     half = (centres * centres).sum(-1) / 2
-    parts = [product(part, centres).sub_(half).numpy().argmax(1) for part in x.split(512)]
-    return torch.cat([torch.from_numpy(part) for part in parts])
+    return torch.cat([_argmax(product(part, centres).sub_(half)) for part in x.split(512)])
 
 
 def moved_to_means(centres: Tensor, x: Tensor) -> Tensor:

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from models.backbones.base import BACKBONES, BackboneConfig
-from models.detectors.features import FeatureConfig
+from models.detectors.features import FeatureConfig, FeatureDetector
 from models.heads.base import HEADS, HeadsConfig
 from models.heads.scorer import PEAK_PATCHES
 from models.heads.training_set import Patches, Training, TrainingSet, project
@@ -35,6 +36,7 @@ class FeatureLearner:
         self._sample, self.thumbnails = sample(
             job, "Reading images", backbone, heads.detail, self.oddness
         )
+        self._device = backbone.device
         self._fine = sample(job, "Reading their detail", backbone)[0] if heads.detail else None
         parts_are_aligned = job.tiling.locator is not None or aligned(self.thumbnails)
         peak_patches = max(PEAK_PATCHES, min(round(PEAK_SHARE * job.tiling.patches), MOST_PEAK))
@@ -43,9 +45,14 @@ class FeatureLearner:
         self._heads = replace(heads, wholes=int(parts_are_aligned), peak_patches=peak_patches)
         self._training = training
 
-    @torch.no_grad()
     def train(self, images: np.ndarray) -> Trained:
-        chosen, found = torch.from_numpy(images), self._sample
+        with torch.no_grad(), self._device:  # New tensors and layers go to that device.
+            detector = self._fitted(torch.as_tensor(images))
+        weights = detector.state_dict() | self._weights
+        return Trained(detector.config, {name: tensor.cpu() for name, tensor in weights.items()})
+
+    def _fitted(self, chosen: Tensor) -> FeatureDetector:
+        found = self._sample
         good, grids = found.patches.of(chosen), found.grids.of(chosen, self._heads.layouts)
         config = feature_config(self._backbone, self._heads, len(good), len(grids))
         detector = config.build()
@@ -57,7 +64,7 @@ class FeatureLearner:
         )
         for head in detector.each_head():
             head.fit(data)
-        return Trained(config, detector.state_dict() | self._weights)
+        return detector
 
 
 def feature_config(

@@ -39,8 +39,8 @@ class Collector:
         rows = slice(self._count, self._count + len(values))
         self._values[rows], self._images[rows], self._count = values, image, rows.stop
 
-    def rows(self) -> Rows:
-        return Rows(self._values[: self._count], self._images[: self._count])
+    def rows(self, device: torch.device | None = None) -> Rows:
+        return Rows(self._values[: self._count].to(device), self._images[: self._count].to(device))
 
 
 class Quota:
@@ -85,7 +85,8 @@ class Sampler:
             self._tokens.add(whole, image)
 
     def result(self) -> Sample:
-        return Sample(*(c.rows() for c in (self._good, self._flaws, self._grids, self._tokens)))
+        collectors = self._good, self._flaws, self._grids, self._tokens
+        return Sample(*(collector.rows(self._backbone.device) for collector in collectors))
 
     def _features(self, pixels: np.ndarray) -> tuple[Tensor, Tensor]:
         with torch.inference_mode():
