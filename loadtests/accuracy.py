@@ -29,6 +29,7 @@ from models.images.datasets import Labelled, image_files, labelled_set
 from models.images.photo import Photo
 from models.inspector import Inspector
 from models.scoring.rules import Rules
+from models.storage.model import Model
 from models.training.fit import fit
 from models.training.presets import PRESETS, Budget
 from service.store import Store
@@ -80,6 +81,21 @@ def backbone_remembering(memory: dict[Any, Any]) -> Iterator[None]:
         yield
 
 
+def training_files(root: Path, images: int | None = None) -> list[Path]:
+    """All of them, or so many random ones. A larger choice holds every smaller one."""
+    files = image_files(root / "train" / "good")
+    order = np.random.default_rng(0).permutation(len(files))
+    return [files[index] for index in order[:images]] if images else files
+
+
+def fitted(root: Path, images: int | None = None) -> Model:
+    """The default model of a set. It is fitted only if no benchmark has stored it yet."""
+    store, run = Store(HOME / "models"), f"balanced/images={images}" if images else "balanced"
+    if (name := model_name(run, root.name)) not in store.names():
+        store.add(name, fit(training_files(root, images), PRESETS["balanced"], Rules()).model)
+    return store.find(name).load()
+
+
 def peer(name: str, root: Path, items: list[Labelled]) -> dict[str, Any]:
     file = WORK / "peers" / f"{name}-{root.name}.npz"
     if not file.exists():
@@ -103,22 +119,19 @@ def peer(name: str, root: Path, items: list[Labelled]) -> dict[str, Any]:
 def ours(run: str, root: Path, items: list[Labelled]) -> dict[str, Any]:
     name, *changes = run.split("/")
     options = {key: float(value) for key, value in (change.split("=") for change in changes)}
-    preset, files = PRESETS[name], image_files(root / "train" / "good")
+    preset, files = PRESETS[name], training_files(root, int(options.get("images", 0)))
     preset = preset.adapted(options.get("smallest_defect"), options.get("curvature", -1))
     if "max_ms" in options:
         preset = replace(preset, budget=Budget(options["max_ms"]))
-    if "images" in options:
-        order = np.random.default_rng(0).permutation(len(files))
-        files = [files[index] for index in order[: int(options["images"])]]
     defects = [item.file for item in items if item.defective]
     order = np.random.default_rng(0).permutation(len(defects))
     mixed_in = [defects[index] for index in order[: int(options.get("defects", 0))]]
     items = [item for item in items if item.file not in mixed_in]
-    fitted = fit([*files, *mixed_in], preset, Rules(), seed=int(options.get("seed", 0)))
+    done = fit([*files, *mixed_in], preset, Rules(), seed=int(options.get("seed", 0)))
     if run in (*PRESETS, LIMITED):  # `loadtests.speed` times these same models.
         store = Store(HOME / "models")
-        store.activate(store.add(model_name(run, root.name), fitted.model))
-    inspector = Inspector(fitted.model)
+        store.activate(store.add(model_name(run, root.name), done.model))
+    inspector = Inspector(done.model)
     results = [or_raise(result) for result in inspector.inspect_files([i.file for i in items])]
     bad = np.array([item.defective for item in items])
     blind = np.array([result.verdict == "uninspectable" for result in results])
@@ -137,8 +150,8 @@ def ours(run: str, root: Path, items: list[Labelled]) -> dict[str, Any]:
         "good": int((~bad).sum()),
         "uninspectable_good": int(blind[~bad].sum()),
         "uninspectable_bad": int(blind[bad].sum()),
-        "left_out": len(fitted.suspects),
-        "defects_left_out": len(set(fitted.suspects) & set(mixed_in)),
+        "left_out": len(done.suspects),
+        "defects_left_out": len(set(done.suspects) & set(mixed_in)),
     }
 
 

@@ -24,7 +24,7 @@ from models.heads.scorer import Scorer
 from models.heads.training_set import Patches, TrainingSet
 from models.images.datasets import image_files, labelled_set
 from models.runners.base import runner_for
-from models.scoring.frames import open_frames
+from models.scoring.reading import open_frames
 from models.training import framing
 from models.training.job import Job
 from models.training.presets import PRESETS

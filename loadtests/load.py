@@ -53,7 +53,7 @@ class Client:
                 writer.close()
             else:
                 self._idle.append((reader, writer))
-        except (OSError, asyncio.IncompleteReadError):
+        except OSError, asyncio.IncompleteReadError:
             status, content = BROKEN, b""
         return Reply(due, time.perf_counter() - due, status, content)
 

@@ -1,11 +1,13 @@
 """Where benchmarks keep their results, and the environment of the peers."""
 
+import argparse
 import importlib.util
 import json
 import platform
 import re
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +38,17 @@ def record(name: str, keys: list[str], value: Any) -> None:
     with replacing(HERE / "results" / f"{name}.json") as partial:
         partial.write_text(json.dumps(results, indent=1) + "\n")
     print(*keys, json.dumps(node[keys[-1]]), sep=" | ", flush=True)
+
+
+def run_sections(description: str, *all_sections: Callable[[Path], None]) -> None:
+    """Runs those that the command line names. Each takes the folder of the data sets."""
+    sections = {section.__name__: section for section in all_sections}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("sections", nargs="*", default=list(sections), help=", ".join(sections))
+    options = parser.parse_args()
+    for section in options.sections:
+        sections[section](options.data)
 
 
 def model_name(run: str, data_set: str) -> str:

@@ -24,7 +24,7 @@ def wait_for_port(port: int) -> None:
 
 
 @contextmanager
-def running(command: Sequence[str | Path], port: int) -> Iterator["subprocess.Popen[bytes]"]:
+def running(command: Sequence[str | Path], port: int) -> Iterator[subprocess.Popen[bytes]]:
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             wait_for_port(port)

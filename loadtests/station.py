@@ -1,110 +1,58 @@
-"""Teaching and drift on real images: python -m loadtests.station DATA_DIR [SECTION...]"""
+"""Drift, wrong products and commands: python -m loadtests.station DATA_DIR [SECTION...]"""
 
-import argparse
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
 import cv2
 import numpy as np
 
-from loadtests.accuracy import COMPARED, backbone_remembering
-from loadtests.records import HOME, record
+from loadtests.accuracy import COMPARED, fitted
+from loadtests.records import HOME, model_name, record, run_sections
 from loadtests.speed import command
-from models.analysis.evaluation import image_auroc
-from models.errors import GyroscanError, or_raise
-from models.images.datasets import defect_pixels, image_files, labelled_set
+from models.analysis.labelled import results
+from models.images.datasets import image_files, labelled_set
 from models.images.disturbances import blurred, lit, moved
-from models.images.encoding import bmp
 from models.images.photo import Photo
 from models.inspector import Inspector
-from models.scoring.drift import Drift, cause_of
+from models.scoring.drift import cause_of
 from models.scoring.output import NetworkOutput
-from models.scoring.rules import Rules
 from models.storage.model import Model
-from models.training.fit import fit
-from models.training.presets import PRESETS
-from models.training.teaching import Lesson, teach
 from service.engine.loaded_model import DRIFT_EVERY
-from service.store import Store
 
-POOL = 40  # Images from which a disturbed stream is drawn.
+POOL = 20  # Images from which a disturbed stream is drawn.
+DRIFTING = [*COMPARED, "mvtec_capsule"]
 
-
-def fitted(root: Path) -> Model:
-    store = Store(HOME / "models")
-    if root.name not in store.names():
-        store.add(
-            root.name, fit(image_files(root / "train" / "good"), PRESETS["balanced"], Rules()).model
-        )
-    return store.find(root.name).load()
-
-
-def teaching(data: Path) -> None:
-    """The lessons are the model's own mistakes, in random order; the rest of the set is judged."""
-    for name in ("magnetic_tile", "pcb_tiles"):
-        model, items = fitted(data / name), labelled_set(data / name)
-        bad = np.array([item.defective for item in items])
-
-        def judged(
-            model: Model, files: Sequence[Path] = [item.file for item in items]
-        ) -> np.ndarray:
-            results = map(or_raise, Inspector(model).inspect_files(files))
-            return np.array([(result.score, result.verdict != "pass") for result in results]).T
-
-        with backbone_remembering({}):
-            before = judged(model)
-            mistakes = iter(np.random.default_rng(0).permutation(np.flatnonzero(before[1] != bad)))
-            untaught, refused = np.ones(len(items), bool), 0
-            for count in (5, 20):
-                while (~untaught).sum() < count:
-                    item = items[row := next(mistakes)]
-                    photo = Photo(item.file.read_bytes())
-                    shape = photo.height, photo.width
-                    mask = defect_pixels(item.masks, shape) if item.masks else None
-                    untaught[row] = False
-                    try:
-                        model = teach(
-                            model,
-                            [Lesson(item.file.name, item.file.read_bytes(), item.defective, mask)],
-                        )[0]
-                    except GyroscanError:
-                        refused += 1
-                row = {"good_lessons": int((~untaught & ~bad).sum()), "refused": refused}
-                for when, (scores, stopped) in (("before", before), ("after", judged(model))):
-                    row[when] = {
-                        "auroc": image_auroc(scores[untaught], bad[untaught]),
-                        "recall": float(stopped[untaught & bad].mean()),
-                        "false_reject_rate": float(stopped[untaught & ~bad].mean()),
-                    }
-                record("station", ["teaching", f"{name}, {count} lessons"], row)
+Scored = tuple[NetworkOutput, float]
 
 
 def timing(data: Path) -> None:
     root = data / "mvtec_bottle"
     fitted(root)
+    name = model_name("balanced", root.name)
     good, bad = (image_files(root / "test" / kind)[:5] for kind in ("good", "broken_small"))
     record(
         "station",
         ["commands", "teach, 10 images"],
-        command("teach", root.name, "--good", *good, "--bad", *bad),
+        command("teach", name, "--good", *good, "--bad", *bad, "--out", HOME / "lessons"),
     )
     record(
         "station",
         ["commands", "report, with 83 test images"],
-        command("report", root.name, root, "--out", HOME / "report.html"),
+        command("report", name, root, "--out", HOME / "report.html"),
     )
 
 
 def first_alarms(
-    model: Model, calm: Iterable[NetworkOutput], then: Iterable[NetworkOutput]
+    model: Model, calm: Iterable[Scored], then: Iterable[Scored]
 ) -> list[tuple[int, str]]:
     """Each evaluation that names a cause, with the number of frames since the change."""
-    drift, alarms = Drift(model.evidence), []
+    drift, alarms = model.drift(), []
     for output in calm:
-        drift.add(output)
+        drift.add(*output)
     for count, output in enumerate(then, 1):
-        drift.add(output)
+        drift.add(*output)
         if count % DRIFT_EVERY == 0 and (cause := cause_of(drift.strengths())):
             alarms.append((count, cause))
     return alarms
@@ -121,16 +69,21 @@ def drift(data: Path) -> None:
             for n in rng.permutation(len(files))
         ]
 
-    def stream(pool: list[NetworkOutput], count: int) -> list[NetworkOutput]:
+    def stream(pool: list[Scored], count: int) -> list[Scored]:
         return [pool[index] for index in rng.integers(0, len(pool), count)]
 
-    for name, other in zip(COMPARED, np.roll(COMPARED, 1), strict=True):
+    def scored(inspector: Inspector, pictures: Iterable[np.ndarray]) -> list[Scored]:
+        outputs = (inspector.inspect_pixels(pixels).output for pixels in pictures)
+        return [(output, inspector.score_of(output)) for output in outputs]
+
+    for name, other in zip(DRIFTING, np.roll(DRIFTING, 1), strict=True):
         model, images = fitted(data / name), pictures(name)
         inspector = Inspector(model)
         changes: dict[str, Callable[[np.ndarray], np.ndarray]] = {
             "light": partial(lit, gain=0.65),
             "focus": partial(blurred, share=0.01),
             "shift": partial(moved, right=0.03, down=0.02),
+            "turn": partial(moved, right=0, down=0, degrees=4),
         }
         pools = {
             cause: [change(pixels) for pixels in images[:POOL]] for cause, change in changes.items()
@@ -138,10 +91,10 @@ def drift(data: Path) -> None:
         pools["product"] = [
             cv2.resize(pixels, model.spec.frame_size) for pixels in pictures(other)[:POOL]
         ]
-        calm = [inspector.inspect(bmp(pixels)).output for pixels in images]
+        calm = scored(inspector, images)
         row: dict[str, object] = {"calm": len(first_alarms(model, [], stream(calm, 5000)))}
         for cause, pool in pools.items():
-            outputs = [inspector.inspect(bmp(pixels)).output for pixels in pool]
+            outputs = scored(inspector, pool)
             alarms = dict(first_alarms(model, stream(calm, 100), stream(outputs, 200)))
             # From when the right cause is named and stays.
             wrong = [
@@ -155,15 +108,26 @@ def drift(data: Path) -> None:
         record("station", ["drift", name], row)
 
 
-def main() -> None:
-    sections = {section.__name__: section for section in (teaching, drift, timing)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("sections", nargs="*", default=list(sections), help=", ".join(sections))
-    options = parser.parse_args()
-    for section in options.sections:
-        sections[section](options.data)
+def products(data: Path) -> None:
+    """Each model is shown two good parts of every other set, and its own in a mirror."""
+    sets = [*DRIFTING, "mvtec_screw", "casting_impeller"]
+
+    def good(name: str, count: int) -> list[np.ndarray]:
+        files = image_files(data / name / "test" / "good")[:count]
+        return [np.asarray(Photo(file.read_bytes()).decode().convert("RGB")) for file in files]
+
+    for name in sets:
+        inspector, items = Inspector(fitted(data / name)), labelled_set(data / name)
+        size = inspector.spec.frame_size
+        others = (cv2.resize(p, size) for other in sets if other != name for p in good(other, 2))
+        groups = {
+            "other": map(inspector.inspect_pixels, others),
+            "mirrored": (inspector.inspect_pixels(cv2.flip(p, 1)) for p in good(name, 10)),
+            "defective": (r for item, r in results(inspector, items) if item.defective),
+        }
+        row = {key: Counter(result.verdict for result in found) for key, found in groups.items()}
+        record("station", ["products", name], row)
 
 
 if __name__ == "__main__":
-    main()
+    run_sections(__doc__, drift, products, timing)

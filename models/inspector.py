@@ -4,29 +4,35 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from models.errors import BadModel, GyroscanError
 from models.heads.scorer import Maps, Scores
-from models.images.encoding import bmp
 from models.images.photo import Photo
-from models.runners.base import runner_for
-from models.scoring.frames import Frame, open_frames, read_8_bits
+from models.images.view import Size
+from models.runners.base import runner_for, uses_bfloat16
+from models.scoring.frames import Frame, read_8_bits
 from models.scoring.fusion import ALL_HEADS
 from models.scoring.heat import in_frame
 from models.scoring.masks import Mask
 from models.scoring.output import NetworkOutput
+from models.scoring.reading import open_frames, read_frames
 from models.scoring.result import Inspection, Verdict
-from models.scoring.rules import hide_zones, speck_zones
+from models.scoring.rules import hide_zones
+from models.scoring.specks import speck_zones, without_spill
 from models.storage.model import Model
 
 # On two devices, the scores of one frame differ by at most this, times 1 + |score|.
-DEVICE_TOLERANCE = 0.5
-# In the self-test, one head may differ by this many deviations. On very uniform parts, rounding
-# alone has moved a head by 2.5.
-HEAD_TOLERANCE = 3.0
+DEVICE_TOLERANCE = 0.05
+# The self-test looks for a broken model. It is more lenient, since a model may hold the scores of
+# a release that rounded more. The second limit is for one head, in deviations.
+MEAN_TOLERANCE, HEAD_TOLERANCE = 0.5, 3.0
 PIXEL_MAP_CUT = 1.5  # A mask from a pixel map starts this many deviations above the mean pixel.
 # The score rises by this much for an object that stands out twice as far as the usual clutter.
 SURROUNDINGS_WEIGHT = 50
+SPECK_ROUNDS = 3  # A weak speck is marked only once the stronger ones are gone.
+OTHER_PRODUCT = "wrong product or empty fixture: the frame shows nothing like the training images"
+MIRRORED = "mirrored: the frame shows the part's mirror image"
 FROZEN = "frozen camera: this same frame was sent before, for another part"
 
 
@@ -36,39 +42,60 @@ class Inspector:
     ) -> None:
         self.spec, self.fingerprint = model.spec, model.fingerprint
         self.threshold = model.spec.threshold
+        exact = exact or (model.spec.needs_float32 and uses_bfloat16(device))
         self.runner = runner_for(model.detector(with_features), device, exact)
+        self.blanking = model.blanking()
         self._self_test_image = model.evidence["image_0"].tobytes()
         self._self_test_expected = model.evidence["proof"].tolist()
 
     def inspect(self, data: bytes) -> Inspection:
         return self.judge(self.frame(Photo(data)).read(self.runner))
 
-    def inspect_pixels(self, pixels: np.ndarray) -> Inspection:
-        """For 8-bit RGB pixels whose levels are already scaled for the model."""
-        return self.judge(read_8_bits(bmp(pixels), self.spec.tiling, self.runner))
+    def inspect_pixels(self, pixels: np.ndarray, frame: Size | None = None) -> Inspection:
+        """For 8-bit pixels whose levels are already scaled. They may show a larger `frame`."""
+        image = Image.fromarray(pixels)
+        plan = self.spec.tiling.plan(*frame or image.size)
+        image = image if frame else image.reduce(plan.shrink)
+        return self.judge(Frame(image, plan, blanking=self.blanking).read(self.runner))
 
     def inspect_files(self, files: Sequence[Path]) -> Iterator[Inspection | GyroscanError]:
         """A result for each file, or what is wrong with the file."""
-        for frame in open_frames(files, self.spec.tiling, self.spec.levels):
-            yield frame if isinstance(frame, GyroscanError) else self.judge(frame.read(self.runner))
+        frames = open_frames(files, self.spec.tiling, self.spec.levels, self.blanking)
+        for output in read_frames(frames, self.runner):
+            yield output if isinstance(output, GyroscanError) else self.judge(output)
 
     def frame(self, photo: Photo) -> Frame:
-        return Frame.of(photo, self.spec.tiling, self.spec.levels)
+        return Frame.of(photo, self.spec.tiling, self.spec.levels, self.blanking)
 
     def judge(self, output: NetworkOutput, repeated: bool = False) -> Inspection:
         """Applies the rules. A `repeated` frame has already been sent for another part."""
-        spec, rules, maps = self.spec, self.spec.rules, output.arrays
-        reason = spec.limits.fault(output) or (FROZEN if repeated else None)
-        if rules.zones is not None:
-            maps = hide_zones(maps, rules.zones, output, spec.network, spec.fusion)
-        result = self._decide(output, maps, reason)
-        if rules.least_area:
-            least = rules.least_area / spec.pixel_size(output.width, output.height) ** 2
-            zones = speck_zones(result.mask, least, margin=output.patch_side)
-            # Decide again without the specks, since one may have hidden a real defect.
-            if zones is not None:
-                maps = hide_zones(maps, zones, output, spec.network, spec.fusion)
-                result = self._decide(output, maps, reason)
+        reason = self.spec.limits.fault(output) or (FROZEN if repeated else None)
+        result = self._decide(output, self._outside_zones(output), reason)
+        return self._without_specks(result) if self.spec.rules.least_area else result
+
+    def score_of(self, output: NetworkOutput) -> float:
+        """As the calibration scores a frame: with its specks, and without its surroundings."""
+        return self.spec.fusion.fuse(self.spec.network.raw_scores(self._outside_zones(output)))
+
+    def _outside_zones(self, output: NetworkOutput) -> Maps:
+        spec, maps = self.spec, output.arrays
+        if spec.seam and "zones" in maps:
+            return spec.outside_zones(maps, maps["zones"], spec.seam)
+        if spec.rules.zones is not None:
+            return hide_zones(maps, spec.rules.zones, output, spec.network, spec.fusion)
+        return maps
+
+    def _without_specks(self, result: Inspection) -> Inspection:
+        """Decides again without the specks, since one may have hidden a real defect."""
+        spec, output = self.spec, result.output
+        least = spec.rules.least_area / spec.pixel_size(output.width, output.height) ** 2
+        for _ in range(SPECK_ROUNDS if spec.own_areas else 1):
+            if (zones := speck_zones(result.mask, output, least, spec.own_areas)) is None:
+                break
+            maps = hide_zones(result.maps, zones, output, spec.network, spec.fusion)
+            if spec.own_areas:
+                maps = without_spill(result.maps, maps, spec.network, spec.fusion)
+            result = self._decide(output, maps, result.reason)
         return result
 
     def _decide(self, output: NetworkOutput, maps: Maps, reason: str | None) -> Inspection:
@@ -76,6 +103,7 @@ class Inspector:
         score, scale = spec.fusion.fuse(raw), spec.rules.mm_per_pixel
         if "surroundings" in maps:
             score += SURROUNDINGS_WEIGHT * float(maps["surroundings"].max())
+        reason = reason or self._wrong_product(output, rejected=score > self.threshold)
         verdict: Verdict = (
             "uninspectable" if reason else "pass" if score <= self.threshold else "reject"
         )
@@ -88,8 +116,17 @@ class Inspector:
             spec.fusion.by_model(raw),
             self._mask(output, maps, rejected=verdict == "reject"),
             output,
+            maps,
             scale and scale * spec.pixel_size(output.width, output.height),
         )
+
+    def _wrong_product(self, output: NetworkOutput, rejected: bool) -> str | None:
+        likeness, handedness = self.spec.likeness, self.spec.handedness
+        # Only a part that is not good can be another product. So a lesson can add a variant.
+        if rejected and likeness and likeness.is_another_product(output):
+            return OTHER_PRODUCT
+        has_guide = "guide" in output.arrays
+        return MIRRORED if handedness and has_guide and handedness.is_mirrored(output) else None
 
     def _mask(self, output: NetworkOutput, maps: Maps, rejected: bool) -> Mask:
         spec = self.spec
@@ -122,7 +159,7 @@ class Inspector:
         except FloatingPointError as error:
             raise BadModel(str(error)) from None
         for (name, score), expected in zip(scores.items(), self._self_test_expected, strict=False):
-            limit = DEVICE_TOLERANCE * (1 + abs(expected)) if name == ALL_HEADS else HEAD_TOLERANCE
+            limit = MEAN_TOLERANCE * (1 + abs(expected)) if name == ALL_HEADS else HEAD_TOLERANCE
             if not abs(score - expected) <= limit:  # Also true for NaN.
                 raise BadModel(
                     f"its own sample image scores {score:.2f} here, not {expected:.2f} ({name})"

@@ -41,16 +41,18 @@ def model_store_folder() -> Path:
     return Path(BentoMLContainer.model_store.get()._path)
 
 
-def write_model_record(file: Path, name: str, version: str, labels: dict[str, str]) -> None:
+def write_model_record(
+    file: Path, tag: str, labels: dict[str, str], metadata: dict[str, str]
+) -> None:
     """Writes BentoML's model.yaml, without touching a real store."""
     with tempfile.TemporaryDirectory() as scratch:
         store = ModelStore(scratch)
-        with bentoml.models.create(f"{name}:{version}", labels=labels, _model_store=store):
+        with bentoml.models.create(tag, labels=labels, metadata=metadata, _model_store=store):
             pass
-        shutil.copyfile(Path(scratch, name, version, file.name), file)
+        shutil.copyfile(Path(scratch, *tag.split(":"), file.name), file)
 
 
-def serve(service: "bentoml.Service[Any]", metrics_folder: str, **options: Any) -> None:
+def serve(service: bentoml.Service[Any], metrics_folder: str, **options: Any) -> None:
     """The public `serve_http` takes no keep-alive time, and wipes a shared folder of metrics."""
     from _bentoml_impl.server import serve_http
 
@@ -94,7 +96,7 @@ class Connection(HttpToolsProtocol):
         if self.seconds:
             self.deadline = time.monotonic() + self.seconds * random.uniform(0.8, 1)
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         self._unset_keepalive_if_required()
         while data:
             try:

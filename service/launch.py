@@ -27,7 +27,7 @@ def free_port() -> int:
 @dataclass(frozen=True)
 class Served:
     port: int
-    process: "subprocess.Popen[bytes]"
+    process: subprocess.Popen[bytes]
     log: Path
     client: httpx.Client
 
@@ -74,7 +74,7 @@ def served(
             _stop(process, log)
 
 
-def _stop(process: "subprocess.Popen[bytes]", log: Path) -> None:
+def _stop(process: subprocess.Popen[bytes], log: Path) -> None:
     process.terminate()
     try:
         process.wait(STOP_SECONDS)

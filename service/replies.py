@@ -1,14 +1,12 @@
 """The replies, as the OpenAPI document and `gyroscan score --json` give them."""
 
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
 from models.scoring.result import Inspection, Verdict
-
-if TYPE_CHECKING:
-    from models.images import locator
-    from models.scoring import masks
+lazy from models.images import locator
+lazy from models.scoring import masks
 
 LONGEST_PART_ID = 200
 
@@ -46,7 +44,7 @@ class Region(BaseModel):
     mm: Millimetres | None = Field(description="The same box and area, if the model has a scale.")
 
     @classmethod
-    def of(cls, found: "masks.Region", scale: float | None) -> "Region":
+    def of(cls, found: masks.Region, scale: float | None) -> Region:
         box = dict(zip(Box.model_fields, found.box, strict=True))
         mm = scale and Millimetres(
             **{key: n * scale for key, n in box.items()}, area=found.area * scale**2
@@ -63,7 +61,7 @@ class Pose(BaseModel):
     outline: list[tuple[float, float]] = Field(description="A polygon: x and y of each corner.")
 
     @classmethod
-    def of(cls, found: "locator.Pose") -> "Pose":
+    def of(cls, found: locator.Pose) -> Pose:
         x, y, angle = (round(value, 1) for value in (found.x, found.y, found.angle))
         return cls(x=x, y=y, angle=angle, outline=found.outline.round(1).tolist())
 
@@ -91,7 +89,7 @@ class ScoreReply(BaseModel):
     @classmethod
     def of(
         cls, inspection: Inspection, model: ModelName, cached: bool, part_id: str | None = None
-    ) -> "ScoreReply":
+    ) -> ScoreReply:
         return cls(
             verdict=inspection.verdict,
             reason=inspection.reason,
@@ -122,7 +120,7 @@ class MaskReply(BaseModel):
     @classmethod
     def of(
         cls, inspection: Inspection, model: ModelName, cached: bool, part_id: str | None
-    ) -> "MaskReply":
+    ) -> MaskReply:
         return cls(
             size=(inspection.mask.height, inspection.mask.width),
             counts=inspection.mask.run_lengths(),

@@ -16,14 +16,16 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy import bentoml
+lazy import yaml
 
 from models.errors import BadModel, GyroscanError, UnknownModel
 from models.storage import checkpoint
-
-if TYPE_CHECKING:
-    from models.pathology.segmenter import Segmenter
-    from models.storage.model import Model
+lazy from models.pathology.segmenter import Segmenter
+lazy from models.storage.model import Model
+lazy from service.internals import write_model_record
 
 LABEL = re.compile(r"[a-z0-9]([a-z0-9_.-]{0,61}[a-z0-9])?")
 BENTO_FILE = "model.yaml"
@@ -61,12 +63,21 @@ class Version:
         """The time in the version label. An imported version may have it only in model.yaml."""
         with suppress(ValueError):
             return datetime.strptime(self.version[:19], STAMP).replace(tzinfo=UTC)
-        import yaml
-
-        with suppress(OSError, ValueError, KeyError, TypeError, yaml.YAMLError):
-            record = yaml.safe_load((self.folder / BENTO_FILE).read_bytes())
-            return datetime.fromisoformat(str(record["creation_time"])).astimezone(UTC)
+        with suppress(ValueError):
+            return datetime.fromisoformat(str(self._record("creation_time"))).astimezone(UTC)
         return datetime.fromtimestamp(0, UTC)
+
+    @property
+    def notes(self) -> dict[str, str]:
+        """`change` says how it was made, `parent` from which version, and `note` is the user's."""
+        found = self._record("metadata")
+        found = found if isinstance(found, dict) else {}
+        return {key: str(found.get(key, "")) for key in ("change", "parent", "note")}
+
+    def _record(self, key: str) -> Any:
+        with suppress(OSError, ValueError, KeyError, TypeError, yaml.YAMLError):
+            return yaml.safe_load((self.folder / BENTO_FILE).read_bytes())[key]
+        return None
 
     def manifest(self, verify: bool = True) -> dict[str, Any]:
         return checkpoint.manifest(self.folder, str(self), verify)
@@ -75,16 +86,12 @@ class Version:
     def is_segmenter(self) -> bool:
         return self.manifest(verify=False)["spec"].get("kind") == checkpoint.SEGMENTER
 
-    def load(self) -> "Model":
-        from models.storage.model import Model  # Listing and exporting need no torch.
-
+    def load(self) -> Model:
         if self.is_segmenter:
             raise GyroscanError(f"{self} is a segmenter: use it with `gyroscan segment --model`")
         return Model.load(self.folder, str(self))
 
-    def load_segmenter(self) -> "Segmenter":
-        from models.pathology.segmenter import Segmenter
-
+    def load_segmenter(self) -> Segmenter:
         if not self.is_segmenter:
             raise GyroscanError(f"{self} is an inspection model, not a segmenter")
         return Segmenter.load(self.folder, str(self))
@@ -164,15 +171,15 @@ class Store:
         self._write_pointer(version, ACTIVE)
         self._write_pointer(self.versions(version.name)[-1], DECIDED)
 
-    def add(self, name: str, model: "Model | Segmenter") -> Version:
-        from service.internals import write_model_record  # Importing BentoML is slow.
+    def add(self, name: str, model: Model | Segmenter, **notes: str) -> Version:
+        """See `Version.notes`."""
 
         # The new label must sort last, even if a version came from a machine with a fast clock.
         others = (version.created + timedelta(milliseconds=1) for version in self.versions(name))
         label = max([datetime.now(UTC), *others]).strftime(STAMP)[:-3] + secrets.token_hex(2)
         with self._staging() as staging:
             labels = {"app": "gyroscan", "preset": model.spec.preset}
-            write_model_record(staging / BENTO_FILE, name, label, labels)
+            write_model_record(staging / BENTO_FILE, f"{name}:{label}", labels, notes)
             model.save(staging)
             return self._move_into_store(Version(name, label, staging))
 
@@ -184,8 +191,6 @@ class Store:
                 archive.write(version.folder / name, name)
 
     def import_(self, file: Path, check: Callable[[Version], object]) -> Version:
-        import bentoml
-
         with self._staging() as folder:
             try:
                 with zipfile.ZipFile(file) as archive:

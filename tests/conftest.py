@@ -108,4 +108,5 @@ def run(home, monkeypatch, capsys):
         return capsys.readouterr().out, end.value.code or None
 
     monkeypatch.setenv("BENTOML_HOME", str(home))
+    monkeypatch.chdir(home.parent)
     return call

@@ -19,9 +19,11 @@ from safetensors.torch import save_file
 from models.detectors.paper import PaperConfig
 from models.heads.base import HeadsConfig
 from models.heads.training_set import Training
+from models.images.photo import Photo
 from models.images.synthetic import flange
 from models.images.tiling import Tiling
-from models.scoring.rules import Rules
+from models.inspector import Inspector
+from models.scoring.rules import Rules, zones_from
 from models.training.fit import fit
 from models.training.paper_learner import Schedule
 from models.training.presets import FeaturePreset, PaperPreset
@@ -62,15 +64,36 @@ def decode(data):
     return np.asarray(Image.open(io.BytesIO(data)))
 
 
+def jpeg(pixels):
+    return encode(pixels, "JPEG", quality=92)
+
+
 def good(seed):
-    return encode(flange(1000 + seed), "JPEG", quality=92)
+    return jpeg(flange(1000 + seed))
 
 
 def stained(seed):
     """A defect gross enough for the untrained backbone, at x 240 to 290 and y 100 to 150."""
     pixels = flange(1000 + seed)
     pixels[100:150, 240:290] = (200, 30, 30)
-    return encode(pixels, "JPEG", quality=92)
+    return jpeg(pixels)
+
+
+def stamped(seed, scratched=False):
+    """A harmless mark that the training images lacked, in the top left corner."""
+    pixels, font = flange(seed, scratched), cv2.FONT_HERSHEY_SIMPLEX
+    return jpeg(cv2.putText(pixels, "B7", (20 + seed % 3, 45), font, 1, (230,) * 3, 2))
+
+
+def zone_rules(box, size=(384, 384), **rules):
+    mask = np.zeros(size[::-1], np.uint8)
+    mask[box] = 255
+    return Rules(ignore=zones_from(Photo(encode(mask)), size), **rules)
+
+
+def verdicts(model, images):
+    inspector = Inspector(model, "cpu")
+    return [inspector.inspect(image).verdict for image in images]
 
 
 def write_images(folder, images, suffix=".png"):

@@ -23,7 +23,7 @@ class Outcome:
     mask: np.ndarray
 
     @classmethod
-    def of(cls, result: Inspection) -> "Outcome":
+    def of(cls, result: Inspection) -> Outcome:
         return cls(result.score, result.verdict == "pass", result.mask.heat(), result.mask.pixels())
 
 

@@ -1,6 +1,6 @@
 """Pictures of a model's latent spaces: the Poincaré disc, and paths between two images."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -62,7 +62,7 @@ def hyperbolic_umap(embeddings: np.ndarray, curvature: float) -> Disc:
     return Disc(disc.add(-disc.barycentre(flat), flat).numpy(), "Hyperbolic UMAP of the SP-VAE")
 
 
-def disc_figure(disc: Disc, groups: Sequence[str]) -> Figure:
+def disc_figure(disc: Disc, groups: Sequence[str], colours: Mapping[str, str] = {}) -> Figure:
     figure = Figure(figsize=(8, 6.6), layout="constrained")
     axes = figure.add_subplot(aspect="equal")
     axes.add_patch(Circle((0, 0), 1, fill=False))
@@ -75,11 +75,10 @@ def disc_figure(disc: Disc, groups: Sequence[str]) -> Figure:
         distances = detector.svdd.centres(grid).masked_fill(grid.norm(dim=-1) >= 1, torch.nan)
         axes.clabel(axes.contour(line, line, distances, 8, colors="grey", linewidths=0.6))
         axes.contour(line, line, distances, [radius], colors="black", linewidths=1.6)
-    names = sorted(set(groups))
-    dots = [
-        axes.plot(*disc.points[np.array(groups) == name].T, "o", markersize=3.5, alpha=0.7)[0]
-        for name in names
-    ]
+    names, dots = sorted(set(groups)), []
+    for name in names:
+        own = disc.points[np.array(groups) == name]
+        dots += axes.plot(*own.T, "o", color=colours.get(name), markersize=3.5, alpha=0.7)
     for text in figure.legend(dots, names, loc="outside right upper").get_texts():
         text.set_parse_math(False)  # Folder names may contain $.
     axes.set(xlim=(-reach, reach), ylim=(-reach, reach), title=disc.caption)

@@ -27,7 +27,7 @@ class BackboneConfig:
     def features(self) -> int:
         return self.width * len(self.layers)
 
-    def build(self) -> "Backbone":
+    def build(self) -> Backbone:
         if self.kind not in BACKBONES:
             raise BadModel(f"the model needs the backbone {self.kind!r}: upgrade gyroscan")
         return BACKBONES[self.kind](self)

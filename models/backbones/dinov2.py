@@ -24,8 +24,7 @@ PATCH = 14
 PREFIX = 5  # Tokens before the patches: the class token and four registers.
 HEAD = 64  # Width of one attention head.
 TRAINED_GRID = 37
-# These first blocks add their results in float32. Later blocks would magnify their rounding errors.
-FLOAT32_BLOCKS = 2
+EARLY_BLOCKS = 2  # Later blocks magnify the rounding errors of these.
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 SMALL = Download(
     "timm/vit_small_patch14_reg4_dinov2.lvd142m", "c04b5193082a8d5b0c4856c7937384a48136c5de"
@@ -45,19 +44,19 @@ class Block(nn.Module):
         self.up = LinearGELU(width, 4 * width)
         self.down = nn.Linear(4 * width, width)
 
-    def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        """Adds to x [batch, tokens, width], which may be of a wider type than the products."""
+    def forward(self, x: Tensor, dtype: torch.dtype, out_type: torch.dtype, early: bool) -> Tensor:
+        """Adds to x [batch, tokens, width], which is float32 whatever the products are."""
         qkv = self.qkv(_norm(x).to(dtype)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         if x.is_cpu and dtype == torch.bfloat16:  # Twice as fast as the fused kernel there.
             q, k, v = qkv.contiguous().flatten(1, 2)  # One copy, not one for each product.
-            if x.dtype == dtype:
+            if not early:
                 logits = torch.bmm(q, k.mT)
             else:  # Subtract each token's own logit before rounding, so large logits stay exact.
                 logits = torch.baddbmm((q * k).sum(-1, keepdim=True), q, k.mT, beta=-1)
             mixed = torch.bmm(logits.softmax(-1), v).unflatten(0, (-1, self.heads))
         else:
             mixed = F.scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], scale=1.0)
-        x += self.out(mixed.transpose(1, 2).flatten(2))
+        x += self.out(mixed.transpose(1, 2).flatten(2).to(out_type))
         x += self.down(self.up(_norm(x).to(dtype)))
         return x
 
@@ -71,7 +70,7 @@ class DinoV2(Backbone):
 
     def __init__(self, config: BackboneConfig) -> None:
         super().__init__(config)
-        self.dtype = torch.bfloat16
+        self.dtype = self.first_type = torch.bfloat16  # As the weights are stored.
         self.embed = nn.Linear(PATCH * PATCH * 3, config.width)
         self.blocks = nn.ModuleList(Block(config.width) for _ in range(max(config.layers) + 1))
         self.register_buffer("prefix", torch.zeros(1, PREFIX, config.width))
@@ -79,7 +78,8 @@ class DinoV2(Backbone):
         # A weak reference: a cycle would keep a replaced model in the service's memory.
         own = weakref.proxy(self)
         self.positions = lru_cache(maxsize=64)(lambda *grid: own._positions(*grid))
-        self.requires_grad_(False).compute_in(self.dtype)
+        self.requires_grad_(False).embed.to(self.dtype)
+        self.blocks.to(self.dtype)
 
     @classmethod
     def pretrained(cls, layers: tuple[int, ...], file: Path | None = None) -> Self:
@@ -97,9 +97,15 @@ class DinoV2(Backbone):
         return backbone
 
     def compute_in(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
-        self.embed.to(dtype)
+        # In bfloat16, two small layers at the start would cause half of the rounding error.
+        self.dtype, self.first_type = dtype, torch.float32 if dtype == torch.bfloat16 else dtype
         self.blocks.to(dtype)
+        for layer in (self.embed, self.get_submodule("blocks.0.out")):
+            layer.to(self.first_type)
+        for index in range(len(self.blocks)):
+            # The keys' bias does not change the attention. But it is large, so it costs digits.
+            bias = self.get_parameter(f"blocks.{index}.qkv.bias")
+            bias.data = bias * bias.new_tensor([1, 0, 1]).repeat_interleave(self.config.width)
 
     def constants(self, rows: int, columns: int) -> list[Tensor]:
         return [self.positions(rows, columns)]
@@ -115,13 +121,14 @@ class DinoV2(Backbone):
         batch, rows, columns = len(pixels), pixels.shape[1] // PATCH, pixels.shape[2] // PATCH
         patches = pixels.view(batch, rows, PATCH, columns, PATCH * 3).transpose(2, 3)
         # Whole numbers this small are exact in 16-bit floats.
-        x = self.embed((patches.reshape(batch, rows * columns, -1).float() - 128).to(self.dtype))
+        centred = patches.reshape(batch, rows * columns, -1).float() - 128
+        x = self.embed(centred.to(self.first_type))
         x = torch.cat([self.prefix.expand(batch, -1, -1), x + self.positions(rows, columns)], 1)
         outputs = []
         for index, block in enumerate(self.blocks):
-            x = block(x if index < FLOAT32_BLOCKS else x.to(self.dtype), self.dtype)
+            x = block(x, self.dtype, self.dtype if index else self.first_type, index < EARLY_BLOCKS)
             if index in self.config.layers:
-                outputs.append(_norm(x.float()))
+                outputs.append(_norm(x))
         features = torch.cat([output[:, PREFIX:] for output in outputs], -1)
         return features.unflatten(1, (rows, columns)), outputs[-1][:, None, :1]
 

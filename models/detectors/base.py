@@ -70,7 +70,11 @@ class DetectorConfig(ABC):
         return detector
 
     def raw_scores(self, maps: Maps) -> Scores:
-        return {name: scorer.image_score(maps[name]) for name, scorer in self.scorers.items()}
+        """Of the scorers whose maps are given."""
+        return {name: self._score(name, maps) for name in self.scorers if name in maps}
+
+    def _score(self, name: str, maps: Maps) -> float:
+        return self.scorers[name].image_score(maps[name])
 
 
 DETECTORS: Members[type[DetectorConfig]] = Members(__package__)

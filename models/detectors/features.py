@@ -20,6 +20,7 @@ from models.detectors.base import (
 from models.geometry.space import Space
 from models.heads.base import (
     HEADS,
+    PATCH_VOTE,
     FrameFeatures,
     FrameHead,
     Head,
@@ -29,7 +30,7 @@ from models.heads.base import (
     VoteGroup,
     in_order,
 )
-from models.heads.scorer import PEAK_PATCHES, Maps, Recipe, Scores, Vote
+from models.heads.scorer import Maps, Recipe, Vote
 from models.numerics.dense import pack
 
 
@@ -62,17 +63,16 @@ class FeatureConfig(DetectorConfig):
                 room = min(1.0, (1 - own) / (sum(heat.values()) or 1))
                 heat = {name: room * share for name, share in heat.items()}
                 heat[head.name] = own
+        for group, weights in votes.items():
+            if group.with_patch_vote:
+                total = sum(votes[PATCH_VOTE].values())
+                weights |= {name: weight / total for name, weight in votes[PATCH_VOTE].items()}
         return Recipe(tuple(Vote(weights, group.offset) for group, weights in votes.items()), heat)
 
-    def raw_scores(self, maps: Maps) -> Scores:
-        return {
-            name: head.image_score(
-                maps[name], self.heads.peak_patches if head.broad else PEAK_PATCHES
-            )
-            for name, head in self.scorers.items()
-        }
+    def _score(self, name: str, maps: Maps) -> float:
+        return self.scorers[name].score(maps, self.heads)
 
-    def build(self) -> "FeatureDetector":
+    def build(self) -> FeatureDetector:
         return FeatureDetector(self)
 
 
@@ -116,7 +116,9 @@ class FeatureDetector(Detector):
 
     def summarise(self, sums: Tensors) -> Tensors:
         features = FrameFeatures(sums["grid"], sums["token"])
-        summary = {"grid": features.grid, "token": features.token} if self.with_features else {}
+        summary = {"token": features.token} | (
+            {"grid": features.grid} if self.with_features else {}
+        )
         for head in self.each_head():
             if isinstance(head, FrameHead):
                 summary[head.name] = head(features)

@@ -35,7 +35,7 @@ class PaperConfig(DetectorConfig):
     def recipe(self) -> Recipe:
         return Recipe((Vote({"sp_vae": 1}), Vote({"svdd": 1})), heat={})
 
-    def build(self) -> "PaperDetector":
+    def build(self) -> PaperDetector:
         return PaperDetector(self)
 
 

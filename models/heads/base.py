@@ -1,14 +1,16 @@
 """What every head offers. CONTRIBUTING.md shows how to add one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from models.backbones.base import BackboneConfig
-from models.heads.scorer import PEAK_PATCHES, Scorer
+from models.heads.scorer import PEAK_PATCHES, Maps, Scorer
 from models.members import Members
 
 if TYPE_CHECKING:
@@ -38,7 +40,10 @@ class HeadsConfig:
     wholes: int = 0  # Centres of the whole head. 0 unless the parts are aligned.
     detail_centres: int = 0  # Above 0, tiles come at twice the resolution for the detail head.
     taught_good_patches: int = 0
-    defects: int = 0  # Taught defects.
+    defects: int = 0  # Examples of the taught head.
+    taught_candidates: int = 0  # So many of a frame's patches are compared with them. 0: all.
+    taught_offset: float = 0  # Of the vote that the taught head shares with the patch vote.
+    layout_defects: int = 0  # Examples of the taught layout head.
     peak_patches: int = PEAK_PATCHES  # For the heads that are `broad`.
     whole_offset: float = 0.0  # Of the whole head's vote.
     fine_head_offset: float = 2  # Of the vote that the flaw or detail head has by itself.
@@ -53,6 +58,7 @@ class VoteGroup(NamedTuple):
 
     name: str
     offset: float = 0
+    with_patch_vote: bool = False  # The patch vote joins this one, with a weight of 1.
 
 
 PATCH_VOTE, LAYOUT_VOTE = VoteGroup("patches"), VoteGroup("layout", 1)
@@ -71,6 +77,11 @@ class FrameFeatures:
     grid: Tensor  # [batch, GRID, GRID, features]
     token: Tensor  # [batch, 1, 1, width]
 
+    @classmethod
+    def of(cls, grid: np.ndarray, token: np.ndarray) -> FrameFeatures:
+        """A batch of one frame."""
+        return cls(*(torch.tensor(values[None]).float() for values in (grid, token)))
+
 
 class PatchMap(NamedTuple):
     values: Tensor  # [batch, rows, columns]. Higher is more unusual.
@@ -83,8 +94,8 @@ class GoodLesson:
     """An image that the engineer says is good."""
 
     frame: FrameFeatures
-    # The features [n, features] of its most unusual patches. With a head's name, that head's own.
-    unusual_patches: Callable[[str | None], Tensor]
+    patches: Tensor  # [n, features] of its most unusual patches.
+    own_patches: dict[str, Tensor]  # The same, for each head that has features of its own.
 
 
 class Head(Scorer, nn.Module, ABC):
@@ -95,6 +106,7 @@ class Head(Scorer, nn.Module, ABC):
     # Its score is the mean of more patches at a higher resolution, so that dust counts less.
     broad: ClassVar[bool] = False
     heat_share: ClassVar[float] = 0  # Its share of the heat map, from which the mask is cut.
+    learns_usual: ClassVar[bool] = True  # If false, it learns only the lessons that it finds odd.
 
     def __init__(self, config: HeadsConfig, backbone: BackboneConfig) -> None:
         super().__init__()
@@ -114,11 +126,23 @@ class Head(Scorer, nn.Module, ABC):
         """Its `heat_share` in a model of these sizes."""
         return cls.heat_share
 
+    @classmethod
+    def score(cls, maps: Maps, config: HeadsConfig) -> float:
+        """Its image score in a model of these sizes."""
+        return cls.image_score(maps[cls.name], config.peak_patches if cls.broad else PEAK_PATCHES)
+
     @abstractmethod
-    def fit(self, data: "TrainingSet") -> None: ...
+    def fit(self, data: TrainingSet) -> None: ...
 
     def learn_good(self, lesson: GoodLesson) -> None:
         """Lowers the map on parts like this one. It must not raise the map anywhere."""
+
+    def after_lessons(self, values: Tensor, features: Any, lessons: Sequence[GoodLesson]) -> Tensor:
+        """What `learn_good` would make of these held-out values. The threshold follows this.
+
+        `features` are of the kind that `forward` takes. The default errs towards a high threshold.
+        """
+        return values
 
     def sizes(self) -> dict[str, int]:
         """The fields of `HeadsConfig` that lessons have changed."""
@@ -139,6 +163,7 @@ class FrameHead(Head):
     """Sees the whole frame at once, after all of its tiles."""
 
     background = 0
+    local = False
 
     @abstractmethod
     def forward(self, features: FrameFeatures) -> Tensor:

@@ -39,7 +39,7 @@ class DetailHead(PatchHead):
         train_flaw_svdd(self.svdd, patches, data.settings)
 
     def learn_good(self, lesson: GoodLesson) -> None:
-        self.svdd.centres.add(self.svdd.embed(lesson.unusual_patches(self.name)))
+        self.svdd.centres.add(self.svdd.embed(lesson.own_patches[self.name]))
 
     def sizes(self) -> dict[str, int]:
         return {"detail_centres": self.svdd.centres.count}

@@ -1,5 +1,6 @@
 """The flaw head: like the novelty head, in a metric trained to magnify what defects change."""
 
+from collections.abc import Sequence
 from typing import cast
 
 import torch
@@ -46,7 +47,13 @@ class FlawHead(PatchHead):
         train_flaw_svdd(self.svdd, data.patches, data.settings)
 
     def learn_good(self, lesson: GoodLesson) -> None:
-        self.svdd.centres.add(self.svdd.embed(lesson.unusual_patches(None)))
+        self.svdd.centres.add(self.svdd.embed(lesson.patches))
+
+    def after_lessons(
+        self, values: Tensor, features: TileFeatures, lessons: Sequence[GoodLesson]
+    ) -> Tensor:
+        taught = torch.cat([lesson.patches for lesson in lessons])
+        return values.minimum(self.svdd.distance_to(taught, features.patches))
 
 
 def flaw_svdd(config: HeadsConfig, centres: int) -> SVDD:

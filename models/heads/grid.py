@@ -3,7 +3,10 @@
 Patch heads miss a part that has a piece missing, because every remaining patch looks good.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
+import torch
 from torch import Tensor
 
 from models.heads.base import TYPICAL_LENGTH, FrameFeatures, FrameHead, GoodLesson
@@ -40,3 +43,10 @@ class GridHead(FrameHead):
 
     def learn_good(self, lesson: GoodLesson) -> None:
         self.svdd.centres.add(self.svdd.embed(self.select(lesson.frame)).transpose(0, 1))
+
+    def after_lessons(
+        self, values: Tensor, features: FrameFeatures, lessons: Sequence[GoodLesson]
+    ) -> Tensor:
+        taught = self.svdd.embed(torch.cat([self.select(lesson.frame) for lesson in lessons]))
+        distances = self.svdd.space.distance(self.svdd.embed(self.select(features)), taught)
+        return values.minimum(distances.amin(0).view_as(values))

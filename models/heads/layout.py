@@ -29,10 +29,6 @@ class LayoutHead(GridHead):
     def hide(cls, anomaly_map: np.ndarray, zones: np.ndarray, usual: float) -> np.ndarray:
         return anomaly_map  # A quarter is too large for a zone to be cut out of it.
 
-    @classmethod
-    def votes_under(cls, zones: bool, least_area: bool) -> bool:
-        return not zones
-
     def fit(self, data: TrainingSet) -> None:
         self.place_centres(data.grids, one_for_each_frame=True)
 

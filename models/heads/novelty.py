@@ -1,5 +1,8 @@
 """The novelty head: an SVDD that gives each patch its distance to the nearest good patch."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor, nn
 
 from models.backbones.base import BackboneConfig
@@ -59,12 +62,20 @@ class NoveltyHead(PatchHead):
         self.svdd.centres.place(self.svdd.embed(data.patches.centres))
 
     def learn_good(self, lesson: GoodLesson) -> None:
-        points = self.svdd.embed(lesson.unusual_patches(None))
+        points = self.svdd.embed(lesson.patches)
         if self.taught_good is None:
             self.taught_good = NearestCentre(self.svdd.space, points.shape[1], len(points))
             self.taught_good.place(points)
         else:
             self.taught_good.add(points)
+
+    def after_lessons(
+        self, values: Tensor, features: TileFeatures, lessons: Sequence[GoodLesson]
+    ) -> Tensor:
+        taught = torch.cat([lesson.patches for lesson in lessons])
+        shorter = values.minimum(self.svdd.distance_to(taught, features.patches))
+        features.lesson_discount = shorter / values
+        return shorter
 
     def sizes(self) -> dict[str, int]:
         return {"taught_good_patches": self.taught_good.count if self.taught_good else 0}

@@ -10,6 +10,7 @@ from models.networks.svdd import GridSVDD
 class PositionsHead(GridHead):
     name = "positions"
     order = 50
+    learns_usual = False
     heat_share = 0.2  # Where a piece is missing, only this head can show the place.
     zone_cover = 0.1  # An area is one mean, so even a small part of a zone changes it.
 

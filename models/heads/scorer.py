@@ -19,7 +19,8 @@ class Scorer:
     """The defaults suit a map with one value for each patch. A head overrides what differs."""
 
     background: ClassVar[float] = BACKGROUND  # As `image_score` subtracts it.
-    zone_cover: ClassVar[float] = 0.5  # A place is ignored if zones cover this much of it.
+    local: ClassVar[bool] = True  # Each value of the map is about one patch.
+    zone_cover: ClassVar[float] = 0.5  # `hide` lowers a place if zones cover this much of it.
 
     @classmethod
     def image_score(cls, anomaly_map: np.ndarray, peak_patches: int = PEAK_PATCHES) -> float:
@@ -32,11 +33,6 @@ class Scorer:
         """The map, with every place inside the zones lowered to the `usual` value."""
         cover = cv2.resize(zones, anomaly_map.shape[::-1], interpolation=cv2.INTER_AREA)
         return np.where(cover >= cls.zone_cover, np.minimum(anomaly_map, usual), anomaly_map)
-
-    @classmethod
-    def votes_under(cls, zones: bool, least_area: bool) -> bool:
-        """False if the map cannot obey these rules. It then has no vote."""
-        return True
 
 
 Scorers = Mapping[str, type[Scorer]]
@@ -61,7 +57,11 @@ class Recipe:
     def voters(self) -> set[str]:
         return {name for vote in self.votes for name in vote.weights}
 
-    def without(self, head: str) -> "Recipe":
+    def lowered(self, amount: float) -> Recipe:
+        """Gives every frame a score that is lower by this much."""
+        return Recipe(tuple(Vote(v.weights, v.offset + amount) for v in self.votes), self.heat)
+
+    def without(self, head: str) -> Recipe:
         votes = (
             Vote({name: w for name, w in vote.weights.items() if name != head}, vote.offset)
             for vote in self.votes

@@ -1,11 +1,21 @@
 """The SP-VAE head: how badly an autoencoder of good patches reconstructs each patch."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
 from models.backbones.base import BackboneConfig
 from models.geometry.descent import descend, random_rows
-from models.heads.base import PATCH_VOTE, HeadsConfig, PatchHead, PatchMap, TileFeatures, VoteGroup
+from models.heads.base import (
+    PATCH_VOTE,
+    GoodLesson,
+    HeadsConfig,
+    PatchHead,
+    PatchMap,
+    TileFeatures,
+    VoteGroup,
+)
 from models.heads.training_set import TrainingSet
 from models.networks.sp_vae import SPVAE, SPVAEConfig
 from models.numerics.dense import LinearGELU, has_fast_bfloat16
@@ -39,10 +49,13 @@ class SPVAEHead(PatchHead):
         # A rare good patch is rebuilt roughly, but far from the mean. A defect is rebuilt near it.
         size = (features.patches - error).norm(dim=-1)
         values = error.norm(dim=-1) / (1 + self._relative * size)
-        # Lessons do not train the autoencoder, so its error shrinks as the novelty does.
-        if features.lesson_discount is not None:
-            values *= features.lesson_discount
-        return PatchMap(values, latent)
+        return PatchMap(self.after_lessons(values, features, ()), latent)
+
+    def after_lessons(
+        self, values: Tensor, features: TileFeatures, lessons: Sequence[GoodLesson]
+    ) -> Tensor:
+        """Lessons do not train the autoencoder, so its error shrinks as the novelty does."""
+        return values if features.lesson_discount is None else values * features.lesson_discount
 
     def fit(self, data: TrainingSet) -> None:
         vae, settings = self.vae, data.settings

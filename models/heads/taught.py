@@ -1,5 +1,7 @@
 """The taught head: how similar each patch is to the defects that `gyroscan teach` was shown."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -7,8 +9,9 @@ from torch.nn import functional as F
 
 from models.backbones.base import BackboneConfig
 from models.heads.base import HeadsConfig, PatchHead, PatchMap, TileFeatures, VoteGroup
+from models.heads.novelty import NoveltyHead
+from models.heads.scorer import PEAK_PATCHES, Maps
 from models.heads.training_set import TrainingSet
-from models.numerics.linear import whitening
 
 
 class TaughtHead(PatchHead):
@@ -28,11 +31,19 @@ class TaughtHead(PatchHead):
 
     @classmethod
     def votes(cls, config: HeadsConfig) -> dict[VoteGroup, float]:
-        return {VoteGroup(cls.name, offset=2): 1}
+        """A close match rejects by itself. A fair match does, if the patch is unusual too."""
+        alone = {VoteGroup(cls.name, offset=2): 1.0}
+        if not config.taught_candidates:
+            return alone
+        return alone | {VoteGroup("lessons", config.taught_offset, with_patch_vote=True): 1.0}
 
     @classmethod
-    def image_score(cls, anomaly_map: np.ndarray, peak_patches: int = 1) -> float:
-        return float(anomaly_map.max())
+    def score(cls, maps: Maps, config: HeadsConfig) -> float:
+        """Only the most unusual patches count: others may resemble a defect by chance."""
+        if not config.taught_candidates:  # Models that were taught before format 4.
+            return float(maps[cls.name].max())
+        candidates = np.argsort(-maps[NoveltyHead.name], None)[: config.taught_candidates]
+        return cls.image_score(maps[cls.name].ravel()[candidates], PEAK_PATCHES)
 
     def forward(self, features: TileFeatures) -> PatchMap:
         """The cosine to the nearest example, among whitened features."""
@@ -42,12 +53,11 @@ class TaughtHead(PatchHead):
     def fit(self, data: TrainingSet) -> None:
         raise NotImplementedError("it learns from defects: see learn_defects")
 
-    def learn_defects(self, defects: Tensor, good: Tensor, earlier: "TaughtHead | None") -> None:
-        """Takes patch features [n, features], and keeps the examples of the `earlier` head."""
-        white = whitening(good, 0.1)
-        rows = F.normalize(defects @ white.T)
-        rows = torch.cat([earlier.examples.weight, rows]) if earlier else rows
-        self.load_state_dict({"whiten.weight": white, "examples.weight": rows})
+    def learn_defects(self, defects: Sequence[Tensor], white: Tensor) -> None:
+        """Takes each defect's patches [n, features], and the whitening of good patches.
 
-    def sizes(self) -> dict[str, int]:
-        return {"defects": self.examples.out_features}
+        A defect's mean is an example. So is the mean of those: it holds what they have in common.
+        """
+        rows = F.normalize(torch.stack([patches.mean(0) for patches in defects]) @ white.T)
+        self.whiten.weight = nn.Parameter(white)
+        self.examples.weight = nn.Parameter(torch.cat([rows, F.normalize(rows.mean(0)[None])]))

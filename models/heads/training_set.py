@@ -54,7 +54,7 @@ class Patches:
     centres: Tensor  # Fewer points that do the same. Each is the mean of the patches around it.
 
     @classmethod
-    def fit(cls, projection: nn.Linear, good: Tensor, flawed: Tensor, centres: int) -> "Patches":
+    def fit(cls, projection: nn.Linear, good: Tensor, flawed: Tensor, centres: int) -> Patches:
         """Fits the projection to backbone features, and applies it to them."""
         flawed = flawed if len(flawed) else good[:1]
         _fit_projection(projection, good[:CANDIDATES], flawed)

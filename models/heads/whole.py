@@ -16,6 +16,7 @@ from models.networks.svdd import GridSVDD
 class WholeHead(GridHead):
     name = "whole"
     order = 60
+    learns_usual = False
 
     def __init__(self, config: HeadsConfig, backbone: BackboneConfig) -> None:
         super().__init__(config, backbone)
@@ -31,11 +32,7 @@ class WholeHead(GridHead):
 
     @classmethod
     def hide(cls, anomaly_map: np.ndarray, zones: np.ndarray, usual: float) -> np.ndarray:
-        return anomaly_map
-
-    @classmethod
-    def votes_under(cls, zones: bool, least_area: bool) -> bool:
-        return not (zones or least_area)  # It cannot tell where a change is, or how large.
+        return anomaly_map  # It cannot tell where a change is.
 
     def select(self, features: FrameFeatures) -> Tensor:
         return features.token

@@ -132,6 +132,7 @@ class Labelled:
     file: Path
     defective: bool
     masks: tuple[Path, ...]
+    name: str = ""  # The file's path below test/.
 
 
 def labelled_set(root: Path) -> list[Labelled]:
@@ -162,7 +163,10 @@ def labelled_set(root: Path) -> list[Labelled]:
             masks[owner].append(mask)
         else:
             unmatched.append(mask)
-    items = [Labelled(file, _defective(file, test), tuple(masks[_key(file)])) for file in images]
+    items = [
+        Labelled(f, _defective(f, test), tuple(masks[_key(f)]), f.relative_to(test).as_posix())
+        for f in images
+    ]
     if unmatched and not any(item.masks for item in items):
         raise BadFolder(
             f"{unmatched[0]} belongs to no test image: the mask of test/KIND/STEM.png is "

@@ -52,6 +52,11 @@ def noisy(
     return cv2.add(pixels, noise, dtype=cv2.CV_8U)
 
 
+def unfamiliar(image: Image.Image) -> Image.Image:
+    """A training image, moved a little so that the heads do not know it by heart."""
+    return Image.fromarray(moved(np.asarray(image), 0.01, 0.01))
+
+
 def ordinary(pixels: np.ndarray, most_shift: float, rng: np.random.Generator) -> np.ndarray:
     """A random mix of the changes that any line has, and that must not reject a part."""
     changes = (

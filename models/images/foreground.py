@@ -9,6 +9,7 @@ from PIL import Image
 
 PIXELS = 160 * 160  # Of the small copy.
 LEAST_SIDE = 32  # Of a frame and its small copy.
+BACKDROP_CONTRAST = 8
 BORDER = 4  # This many pixels along each edge are taken to be mostly background.
 
 
@@ -18,14 +19,19 @@ def scale_for(width: int, height: int) -> float:
 
 
 def small_copy(image: Image.Image, width: int, height: int) -> np.ndarray:
-    """float32 RGB, from an image that shows a frame of this size and may have been reduced.
+    """float32 RGB, from an image that shows a frame of this size and may have been reduced."""
+    return smoothed(reduced(image, width, height))
 
-    It is smoothed, so that grain and noise do not count.
-    """
+
+def reduced(image: Image.Image, width: int, height: int) -> np.ndarray:
     scale = scale_for(width, height)
     size = max(1, round(width / scale)), max(1, round(height / scale))
-    small = image.resize(size, Image.Resampling.BOX, reducing_gap=1).convert("RGB")
-    return cv2.GaussianBlur(np.asarray(small, np.float32), (5, 5), 0.8)
+    return np.asarray(image.resize(size, Image.Resampling.BOX, reducing_gap=1).convert("RGB"))
+
+
+def smoothed(pixels: np.ndarray) -> np.ndarray:
+    """So that grain and noise do not count."""
+    return cv2.GaussianBlur(pixels.astype(np.float32), (5, 5), 0.8)
 
 
 @lru_cache(maxsize=16)
@@ -67,6 +73,20 @@ def outlines(contrasts: np.ndarray, cut: float) -> list[np.ndarray]:
     objects = cv2.morphologyEx((contrasts > cut).view(np.uint8), cv2.MORPH_CLOSE, np.ones((5, 5)))
     found = cv2.findContours(objects, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]
     return sorted((outline[:, 0] for outline in found), key=cv2.contourArea, reverse=True)
+
+
+def part_in(small: np.ndarray, frame: tuple[int, int], outline: np.ndarray | None) -> np.ndarray:
+    """True where the small copy shows the part. `outline` is a located part's, in the frame.
+
+    A part that is not located may still have a plain backdrop around it.
+    """
+    if outline is None:
+        outline = next(iter(outlines(contrast(small), BACKDROP_CONTRAST)), None)
+        if outline is None or cv2.contourArea(outline) < 0.4 * PIXELS:
+            return np.ones(small.shape[:2], bool)
+    else:
+        outline = outline * np.divide(small.shape[1::-1], frame)
+    return cv2.fillPoly(np.zeros(small.shape[:2], np.uint8), [outline.astype(np.int32)], 1) > 0
 
 
 def centre_of(outline: np.ndarray) -> np.ndarray:

@@ -35,7 +35,7 @@ class Levels:
     window: tuple[int, int] | None = None  # Black and white, if they are not the camera's limits.
 
     @classmethod
-    def learn(cls, ranges: Sequence[tuple[int, int]], stated: int | None, plain: bool) -> "Levels":
+    def learn(cls, ranges: Sequence[tuple[int, int]], stated: int | None, plain: bool) -> Levels:
         """Chooses the bit depth and the window for a set of 16-bit images.
 
         `ranges` holds each image's `value_range`. `stated` is the value of white that the files

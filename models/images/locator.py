@@ -1,6 +1,5 @@
 """Finds the part in a frame: its position, its rotation and its outline."""
 
-import base64
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -8,7 +7,7 @@ import cv2
 import numpy as np
 
 from models.images import foreground
-from models.images.photo import Photo
+from models.images.encoding import from_text
 from models.images.registration import Template, shape_picture
 from models.images.view import View, rotation
 
@@ -58,8 +57,7 @@ class Locator:
 
     @cached_property
     def _template(self) -> Template:
-        picture = Photo(base64.b64decode(self.template)).decode()
-        return Template(np.asarray(picture, np.float32) / TEMPLATE_GAIN)
+        return Template(from_text(self.template).astype(np.float32) / TEMPLATE_GAIN)
 
     def view_size(self, width: int, height: int) -> tuple[int, int]:
         scale = foreground.scale_for(width, height)
@@ -84,19 +82,35 @@ class Locator:
             cv2.fillPoly(seen, [outline], [MISPLACED * self.clutter[0]])
             if self._is_in_place(centre, angle, size):
                 seen = outside(seen, view)
-            cover = self._cover((outline - centre) @ rotation(angle))
+            cover = self._cover((outline - centre) @ rotation(angle), np.array(self.outline))
             corners = cv2.approxPolyDP(outline, OUTLINE_ERROR, closed=True)[:, 0]
             x, y = (centre + 0.5) * zoom
             pose = Pose(x, y, (view.angle + 180) % 360 - 180, (corners + 0.5) * zoom)
         view = View(view.x * zoom[0], view.y * zoom[1], *self.view_size(width, height), view.angle)
         return Located(view, pose, cover, self._surroundings(seen))
 
+    @property
+    def turns_freely(self) -> bool:
+        return self.reach > 180
+
+    def usual_view(self, width: int, height: int) -> View:
+        """The view in the frame, for a part in the middle of its usual places."""
+        scale = foreground.scale_for(width, height)
+        x, y = np.mean(self.places, 0) * (width, height) + scale * np.array(
+            (self.box.x, self.box.y)
+        )
+        return View(x, y, *self.view_size(width, height), self.box.angle)
+
+    def usual_cover(self) -> np.ndarray:
+        """A map of the view: 1 where the part should be, otherwise 0."""
+        return self._cover(np.array(self.outline))
+
     def around(self, centre: np.ndarray, angle: float) -> View:
         """The view in the small copy, for a part at these pixel indices."""
         x, y = centre + 0.5 + rotation(angle) @ (self.box.x, self.box.y)
         return replace(self.box, x=x, y=y, angle=self.box.angle + angle)
 
-    def allowing(self, peak: float) -> "Locator":
+    def allowing(self, peak: float) -> Locator:
         """Takes surroundings up to this peak as usual clutter. A misplaced part still counts."""
         factor = 1.25 * (1 + peak)
         return replace(self, clutter=(factor * self.clutter[0], factor * self.clutter[1]))
@@ -111,10 +125,10 @@ class Locator:
             and np.abs(expected - expected.clip(0, size)).max() <= OVERHANG
         )
 
-    def _cover(self, upright_outline: np.ndarray) -> np.ndarray:
+    def _cover(self, *upright_outlines: np.ndarray) -> np.ndarray:
         box = self.box
         cover = np.zeros((round(box.height), round(box.width)), np.float32)
-        for outline in (upright_outline, np.array(self.outline)):
+        for outline in upright_outlines:
             points = (outline - (box.x, box.y)) @ rotation(box.angle)
             points += (box.width - 1) / 2, (box.height - 1) / 2
             cv2.fillPoly(cover, [points.round().astype(np.int32)], 1)

@@ -40,7 +40,7 @@ cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_FATAL)
 def _reading() -> Iterator[None]:
     try:
         yield
-    except (GyroscanError, MemoryError):
+    except GyroscanError, MemoryError:
         raise
     except Exception as error:  # A damaged file can make a decoder raise almost any exception.
         raise UnreadableImage(f"the image is damaged or incomplete: {error}") from None

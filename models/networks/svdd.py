@@ -35,6 +35,13 @@ class SVDD(nn.Module):
     def embed(self, x: Tensor) -> Tensor:
         return self.layers(self.space.exp0(self.encoder(x)))
 
+    def distance_to(self, others: Tensor, x: Tensor) -> Tensor:
+        """What `forward` would give for x, if the `others` were the only centres."""
+        centres = NearestCentre(self.space, 1, 1)
+        centres.place(self.embed(others))
+        distances: Tensor = centres(self.embed(x))
+        return distances
+
     def loss(self, x: Tensor) -> Tensor:
         """Mean d(φ(x), c)², the paper's equation 4. The optimiser adds the weight decay."""
         return self.forward(x)[0].square().mean()

@@ -76,7 +76,7 @@ class Segmenter:
         paper: bool,
         background: int,
         backbone_weights: Path | None = None,
-    ) -> "Segmenter":
+    ) -> Segmenter:
         torch.manual_seed(0)
         backbone = None if paper else DinoV2.pretrained((LAYER,), backbone_weights)
         method = Regions(clusters, backbone) if backbone else Windows(clusters)
@@ -108,7 +108,7 @@ class Segmenter:
         write_folder(folder, _SPEC.dump_python(self.spec, mode="json"), self._weights, {})
 
     @classmethod
-    def load(cls, folder: Path, label: str) -> "Segmenter":
+    def load(cls, folder: Path, label: str) -> Segmenter:
         spec = _SPEC.validate_python(current_spec(checkpoint.manifest(folder, label), {}))
         with torch.device("meta"):
             method = (

@@ -123,6 +123,10 @@ def runner_for(detector: Detector, device: str = "auto", exact: bool = False) ->
     return RUNNERS[chosen.type](detector, chosen, exact)
 
 
+def uses_bfloat16(device: str) -> bool:
+    return RUNNERS[device_for(device).type].fast_type() == torch.bfloat16
+
+
 def prepare_backbone(backbone: Backbone, device: str) -> None:
     """For using a backbone without a detector."""
     chosen = device_for(device)

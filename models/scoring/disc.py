@@ -26,7 +26,7 @@ class DiscProjection:
     axes: list[list[float]]
 
     @classmethod
-    def of(cls, embeddings: np.ndarray, curvature: float) -> "DiscProjection":
+    def of(cls, embeddings: np.ndarray, curvature: float) -> DiscProjection:
         points = torch.from_numpy(embeddings).double()
         origin = Space(curvature).barycentre(points)
         _, singular_values, axes = torch.linalg.svd(_tangents(points, origin, curvature))

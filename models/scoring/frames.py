@@ -2,20 +2,18 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import astuple
-from pathlib import Path
 from threading import Lock
 
 import cv2
 import numpy as np
 from PIL import Image
 
-from models.errors import GyroscanError
 from models.images import foreground
-from models.images.datasets import opened
+from models.images.blanking import Blanking
 from models.images.levels import Levels
+from models.images.locator import Located
 from models.images.photo import Photo
 from models.images.tiling import Plan, Tile, Tiling
 from models.runners.base import Arrays, Runner, TileOutput
@@ -23,7 +21,6 @@ from models.scoring.output import STATISTICS, NetworkOutput
 
 THUMBNAIL = 32
 ALIGNED = 0.8  # Two thumbnails with a higher correlation show the same scene.
-READ_AHEAD = 3
 WHITE = 250
 MORE_LIGHT = 1.2  # An ordinary change of light. What it would turn white is not glare.
 OFF_PART_WEIGHT = 0.5  # Of the patches beside the part, where dust is usual and does no harm.
@@ -35,15 +32,21 @@ TileJob = tuple["Frame", int]  # A frame, and the index of one of its tiles.
 class Frame:
     """Cuts a tile only when it is needed and keeps only its maps, so memory stays small."""
 
-    def __init__(self, image: Image.Image, plan: Plan, checksum: int = 0) -> None:
+    def __init__(
+        self, image: Image.Image, plan: Plan, checksum: int = 0, blanking: Blanking | None = None
+    ) -> None:
         """`image` is the whole frame, reduced by the plan's `shrink`."""
         self.pixels, self.plan, size = np.asarray(image), plan, (plan.width, plan.height)
         small = image.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BOX, reducing_gap=2)
         self.thumbnail = np.asarray(small.convert("L"))
-        locator = plan.locator
-        self.located = locator and locator.find(foreground.small_copy(image, *size), *size)
+        self.located = _locate(image, plan, blanking)
         self._view = self.located.view if self.located else plan.view
         self._upright = self._view.cut(self.pixels, size, cv2.INTER_CUBIC)
+        self._zones: Arrays = {}
+        if blanking:
+            self._upright, cover = blanking.blank(self._upright, self._view, size)
+            halves = 2 * plan.columns, 2 * plan.rows  # The resolution of the finest head.
+            self._zones = {"zones": cv2.resize(cover, halves, interpolation=cv2.INTER_AREA)}
         self._checksum = np.array([checksum], np.int64)
         self.untaken = deque(range(len(self)))  # Tiles that no batch has taken yet.
         self.unfinished = set(self.untaken)  # Tiles whose output has not been added yet.
@@ -53,12 +56,14 @@ class Frame:
         self._adding = Lock()  # On a GPU, two batches may hold tiles of this frame.
         self._first_tile = self._cut(0)  # Most frames have only this one. Cut it while decoding.
         whole = self._first_tile.pixels if len(self) == 1 else self._upright
-        self._guide = _guide(whole, plan) if plan.guided else {}
+        self.guide = _guide(whole, plan) if plan.guided else None
 
     @classmethod
-    def of(cls, photo: Photo, tiling: Tiling, levels: Levels) -> "Frame":
+    def of(
+        cls, photo: Photo, tiling: Tiling, levels: Levels, blanking: Blanking | None = None
+    ) -> Frame:
         plan = tiling.plan(photo.width, photo.height)
-        return cls(photo.decode(levels, plan.shrink), plan, photo.checksum)
+        return cls(photo.decode(levels, plan.shrink), plan, photo.checksum, blanking)
 
     def __len__(self) -> int:
         return len(self.plan.places)
@@ -104,14 +109,17 @@ class Frame:
             raise FloatingPointError("the network gave numbers that are not finite")
         arrays |= {"statistics": self._statistics.mean(0), "thumbnail": self.thumbnail}
         arrays |= {"checksum": self._checksum, "view": np.array(astuple(self._view))}
-        arrays |= self._guide
+        arrays |= self._zones | ({} if self.guide is None else {"guide": self.guide})
+        plan = self.plan
+        if runner.detector.with_features:
+            cover = self.located.cover if self.located else np.ones((1, 1), np.float32)
+            arrays["weights"] = _weights(cover, (plan.rows, plan.columns))
         if located := self.located:
             for name in runner.detector.patch_maps():
                 arrays[name] = arrays[name] * _weights(located.cover, arrays[name].shape)
             arrays["surroundings"] = located.surroundings
             if pose := located.pose:
                 arrays |= {"pose": np.array([pose.x, pose.y, pose.angle]), "outline": pose.outline}
-        plan = self.plan
         return NetworkOutput(plan.width, plan.height, plan.rows, plan.columns, arrays)
 
     def read(self, runner: Runner) -> NetworkOutput:
@@ -126,6 +134,15 @@ def run_batch(batch: Sequence[TileJob], runner: Runner) -> None:
     outputs = runner.run([frame.tile(index) for frame, index in batch])
     for (frame, index), output in zip(batch, outputs, strict=True):
         frame.add(index, output)
+
+
+def _locate(image: Image.Image, plan: Plan, blanking: Blanking | None) -> Located | None:
+    if not plan.locator:
+        return None
+    size = plan.width, plan.height
+    if blanking:
+        return blanking.locate(plan.locator, foreground.reduced(image, *size), size)
+    return plan.locator.find(foreground.small_copy(image, *size), *size)
 
 
 def read_8_bits(data: bytes, tiling: Tiling, runner: Runner) -> NetworkOutput:
@@ -147,12 +164,12 @@ def _weights(cover: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return OFF_PART_WEIGHT + (1 - OFF_PART_WEIGHT) * np.minimum(2 * share, 1)
 
 
-def _guide(view: np.ndarray, plan: Plan) -> Arrays:
+def _guide(view: np.ndarray, plan: Plan) -> np.ndarray | None:
     side = min(GUIDE_SIDE, math.isqrt(MOST_GUIDE_PIXELS // (plan.rows * plan.columns)))
     if side < 2:  # The patches are then about as fine as a guide could be.
-        return {}
+        return None
     small = cv2.resize(view, (side * plan.columns, side * plan.rows), interpolation=cv2.INTER_AREA)
-    return {"guide": small if small.ndim == 2 else cv2.cvtColor(small, cv2.COLOR_RGB2GRAY)}
+    return small if small.ndim == 2 else cv2.cvtColor(small, cv2.COLOR_RGB2GRAY)
 
 
 def aligned(thumbnails: np.ndarray) -> bool:
@@ -161,25 +178,3 @@ def aligned(thumbnails: np.ndarray) -> bool:
     scene = pictures.mean(0)
     likeness = [cv2.matchTemplate(p, scene, cv2.TM_CCOEFF_NORMED).item() for p in pictures]
     return bool(np.median(likeness) > ALIGNED)
-
-
-def open_frames(
-    files: Sequence[Path], tiling: Tiling, levels: Levels
-) -> Iterator[Frame | GyroscanError]:
-    """Each file's frame or fault, in order, decoded a few files ahead of their use."""
-
-    def decode(file: Path) -> Frame | GyroscanError:
-        try:
-            with opened(file) as data:
-                return Frame.of(Photo(data), tiling, levels)
-        except GyroscanError as error:
-            return error
-
-    with ThreadPoolExecutor(READ_AHEAD) as pool:
-        pending: deque[Future[Frame | GyroscanError]] = deque()
-        for file in files:
-            pending.append(pool.submit(decode, file))
-            if len(pending) > READ_AHEAD:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()

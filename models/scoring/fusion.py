@@ -21,9 +21,7 @@ class Fusion:
     floors: dict[str, float]  # The usual value in each head's map.
 
     @classmethod
-    def measure(
-        cls, recipe: Recipe, scores: Sequence[Scores], medians: Sequence[Scores]
-    ) -> "Fusion":
+    def measure(cls, recipe: Recipe, scores: Sequence[Scores], medians: Sequence[Scores]) -> Fusion:
         """From the scores and the map medians of good images that the heads have not seen."""
         scales = {name: location_and_spread([row[name] for row in scores]) for name in scores[0]}
         floors = {name: float(np.median([row[name] for row in medians])) for name in scales}

@@ -21,7 +21,7 @@ class ImageStats:
     patches: int
 
     @classmethod
-    def of(cls, output: NetworkOutput) -> "ImageStats":
+    def of(cls, output: NetworkOutput) -> ImageStats:
         s = output.statistic
         focus = s("sharpness") / max(s("contrast"), 1)
         aspect = output.width / output.height
@@ -55,7 +55,7 @@ class Limits:
         near_glare: float,
         sizes: Sequence[tuple[int, int]],
         tiling: Tiling,
-    ) -> "Limits":
+    ) -> Limits:
         """`near_glare` is the most of a good frame that a little more light would turn white."""
         glare = max(stats.glare for stats in all_stats)
         narrowest, widest = (

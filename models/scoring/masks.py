@@ -99,9 +99,9 @@ class Mask:
         changes = starts[np.diff(values, prepend=0) != 0]
         return np.diff([0, *changes, self.width * self.height]).tolist()
 
-    def heat(self) -> np.ndarray:
+    def heat(self, size: tuple[int, int] | None = None) -> np.ndarray:
         """The heat map as float32 [height, width]. A frame that passed has one too."""
-        return cv2.resize(self._heat, (self.width, self.height))
+        return cv2.resize(self._heat, size or (self.width, self.height))
 
 
 def _around_peaks(heat: np.ndarray, grain: int) -> np.ndarray:
@@ -118,7 +118,7 @@ def _around_peaks(heat: np.ndarray, grain: int) -> np.ndarray:
 
 def _without_crumbs(defect: np.ndarray, at_peak: np.ndarray) -> np.ndarray:
     labels = cv2.connectedComponents(defect.view(np.uint8))[1]
-    kept = np.bincount(labels.ravel()) >= CRUMB_SHARE * defect.sum()
+    kept = np.bincount(labels.ravel().astype(int)) >= CRUMB_SHARE * defect.sum()
     kept[labels[at_peak]] = True
     return np.asarray(defect & kept[labels])
 

@@ -66,7 +66,7 @@ class NetworkOutput:
         return save({**self.arrays, "size": size})
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> "NetworkOutput":
+    def from_bytes(cls, data: bytes) -> NetworkOutput:
         arrays = load(data)
         width, height, rows, columns = arrays.pop("size").tolist()
         return cls(width, height, rows, columns, arrays)

@@ -34,5 +34,10 @@ def overlay(mask: Mask, frame: np.ndarray) -> np.ndarray:
     defects = mask.pixels()
     tinted = cv2.transform(picture, np.c_[0.7 * np.eye(3), 0.3 * np.array(RED)])
     cv2.copyTo(tinted, defects, picture)
-    outlines = cv2.findContours(defects, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0]
-    return cv2.drawContours(picture, outlines, -1, RED, max(1, min(defects.shape) // 250))
+    return outline(picture, defects)
+
+
+def outline(picture: np.ndarray, marked: np.ndarray) -> np.ndarray:
+    """Draws on the BGR picture, around the pixels that are not 0 in `marked`."""
+    outlines = cv2.findContours(marked, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0]
+    return cv2.drawContours(picture, outlines, -1, RED, max(1, min(marked.shape) // 250))

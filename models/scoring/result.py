@@ -1,11 +1,11 @@
 """The one result of an inspection. This file needs no torch, so that light programs can use it."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-if TYPE_CHECKING:
-    from models.scoring.masks import Mask
-    from models.scoring.output import NetworkOutput
+lazy from models.heads.scorer import Maps
+lazy from models.scoring.masks import Mask
+lazy from models.scoring.output import NetworkOutput
 
 Verdict = Literal["pass", "reject", "uninspectable"]
 
@@ -18,6 +18,7 @@ class Inspection:
     threshold: float
     p_value: float
     scores: dict[str, float]
-    mask: "Mask"
-    output: "NetworkOutput"
+    mask: Mask
+    output: NetworkOutput
+    maps: Maps  # Those of the output, after the rules.
     mm_per_pixel: float | None  # Of this frame.

@@ -1,8 +1,7 @@
-"""The engineer's settings. A change needs no new fit, and cached network outputs stay valid."""
+"""The engineer's settings. A change needs no new fit."""
 
-import base64
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
@@ -11,20 +10,19 @@ import numpy as np
 
 from models.detectors.base import DetectorConfig
 from models.errors import GyroscanError
-from models.heads.scorer import Maps, Scorer
-from models.images.encoding import png
+from models.heads.scorer import Maps, Scorer, Scores
+from models.images.encoding import as_text, from_text
 from models.images.painted import marked_pixels
 from models.images.photo import Photo
 from models.scoring.fusion import Fusion
-from models.scoring.masks import Mask
 from models.scoring.output import NetworkOutput
 
 Localisation = Literal["reconstruction", "gradient"]
 
 ZONE_SIDE = 1024
-# Specks (regions under the least area) count as a defect if together they cover more than this
-# share of the frame.
-MOST_SPECK_SHARE = 0.15
+# For each margin: a patch is ignored if zones cover more than this share of it, and so are this
+# many patches around it.
+SEAM_MARGINS = ((0.9, 0), (0.5, 0), (0.0, 0), (0.0, 1), (0.0, 2))
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,9 @@ class Rules:
     # For the paper preset: the map that the mask is cut from.
     localisation: Localisation = "reconstruction"
     ignore: str | None = None  # A base64 PNG that is white in the ignored zones.
-    least_area: int = 0  # Smaller regions are ignored. In pixels of the training images.
+    # A base64 PNG: a reduced copy of the photograph on which the zones were painted.
+    painted_on: str | None = None
+    least_area: int = 0  # Smaller defects are ignored. In pixels of the training images.
     mm_per_pixel: float | None = None
     allow_repeats: bool = False  # One frame may come with several part ids.
 
@@ -49,15 +49,49 @@ class Rules:
         """1 in the ignored zones and 0 elsewhere. Its resolution may differ from the frame's."""
         if not self.ignore:
             return None
-        return np.asarray(Photo(base64.b64decode(self.ignore)).decode()) / np.float32(255)
+        return from_text(self.ignore) / np.float32(255)
+
+    def same_zones(self, other: Rules) -> bool:
+        return (self.ignore, self.painted_on) == (other.ignore, other.painted_on)
+
+
+@dataclass(frozen=True)
+class Seam:
+    """What is done about the edge of zones that are painted over."""
+
+    margin: int = 0  # An index of SEAM_MARGINS.
+    # What the paint adds to the square of each head's score, for a good part. The scores are
+    # distances, and independent changes add up in their squares.
+    squares: dict[str, float] = field(default_factory=dict)
+
+    def added_to(self, scores: Scores) -> Scores:
+        return scores | {
+            name: math.sqrt(scores[name] ** 2 + square) for name, square in self.squares.items()
+        }
+
+    @property
+    def reach(self) -> float:
+        """How far past a zone a defect may be ignored, in patches. Slivers do not count."""
+        share, patches = SEAM_MARGINS[self.margin]
+        return patches + 1 - share if self.margin else 0
+
+    def ignored(self, zones: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        """For each place of a map of this shape, whether it is ignored."""
+        share, patches = SEAM_MARGINS[self.margin]
+        inside = cv2.resize(zones, shape[::-1], interpolation=cv2.INTER_AREA) > share
+        side = 1 + 2 * round(patches * 2 * shape[0] / len(zones))
+        return cv2.dilate(inside.view(np.uint8), np.ones((side, side))) > 0
+
+
+def require_shape(photo: Photo, frame_size: tuple[int, int], what: str) -> None:
+    width, height = frame_size
+    if not math.isclose(photo.width / photo.height, width / height, rel_tol=0.02):
+        raise GyroscanError(f"the {what} must have the shape of the frames, {width} x {height}")
 
 
 def zones_from(photo: Photo, frame_size: tuple[int, int]) -> str | None:
     """The value of `Rules.ignore` for a mask image."""
-    if not math.isclose(photo.width / photo.height, frame_size[0] / frame_size[1], rel_tol=0.02):
-        raise GyroscanError(
-            "the mask must have the shape of the frames, {} x {}".format(*frame_size)
-        )
+    require_shape(photo, frame_size, "mask")
     mask = marked_pixels(photo, may_surround=True)
     if mask.mean() > 0.95:
         raise GyroscanError("the mask would ignore the whole frame: paint only the zones white")
@@ -65,24 +99,7 @@ def zones_from(photo: Photo, frame_size: tuple[int, int]) -> str | None:
     small = cv2.resize(
         mask.view(np.uint8) * 255, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA
     )
-    return base64.b64encode(png(small)).decode() if mask.any() else None
-
-
-def speck_zones(mask: Mask, least_area: float, margin: float) -> np.ndarray | None:
-    """Ignore zones that cover the regions under `least_area`, each widened by `margin` pixels."""
-    width, height = mask.width, mask.height
-    small = [region.box for region in mask.regions if region.area < least_area]
-    if not small:
-        return None
-    scale = min(1.0, ZONE_SIDE / max(width, height), 8 / margin)
-    zones = np.zeros((math.ceil(height * scale), math.ceil(width * scale)), np.float32)
-    for x, y, w, h in small:
-        corners = (scale * np.array([x - margin, y - margin, x + w + margin, y + h + margin])).clip(
-            0
-        )
-        left, top, right, bottom = corners.round().astype(int)
-        zones[top:bottom, left:right] = 1
-    return zones if zones.mean() <= MOST_SPECK_SHARE else None
+    return as_text(small) if mask.any() else None
 
 
 def hide_zones(

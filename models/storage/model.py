@@ -1,31 +1,45 @@
 """A fitted model as plain data: its spec, its weights and its calibration evidence."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from itertools import compress
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
+from PIL import Image
 from pydantic import PlainSerializer, PlainValidator, TypeAdapter
 from safetensors import numpy as numpy_files
 from safetensors import torch as torch_files
 
 from models.detectors.base import DETECTORS, Detector, DetectorConfig, Tensors
 from models.errors import BadModel
+from models.heads.scorer import Maps, Scores
+from models.images import foreground
+from models.images.blanking import Blanking, Sample
+from models.images.encoding import from_text
 from models.images.levels import Levels
-from models.images.tiling import Tiling
+from models.images.photo import Photo
+from models.images.tiling import Plan, Tiling
+from models.images.zones import Zones
 from models.scoring.calibration import Calibration
 from models.scoring.disc import DiscProjection
+from models.scoring.drift import Drift
 from models.scoring.fusion import Fusion
 from models.scoring.limits import Limits
-from models.scoring.rules import Rules
+from models.scoring.product import Handedness, Likeness
+from models.scoring.rules import Rules, Seam
 from models.storage import checkpoint
-from models.storage.migrations import current_spec
+from models.storage.held_out import Record, read_records, short_digest
+from models.storage.lessons import Lesson, read_lessons
+from models.storage.migrations import current_evidence, current_spec
 from models.storage.stored_names import spec_to_stored, weights_from_stored, weights_to_stored
 
 # Increase this when the same weights and image give a different `NetworkOutput`. That invalidates
 # the cached outputs.
-OUTPUT_VERSION = 4
+OUTPUT_VERSION = 5
+GOOD_IMAGES = 16  # Of the stored images, this many are used to paint over zones.
 
 
 def _detector_config(fields: dict[str, Any]) -> DetectorConfig:
@@ -49,12 +63,36 @@ class Spec:
     projection: DiscProjection
     pixel_levels: dict[str, tuple[float, float]]  # Mean and deviation of the paper's pixel maps.
     microns_per_pixel: float | None = None  # Set if the model was fitted on tiles from slides.
+    needs_float32: bool = False  # bfloat16 would move its scores too much.
+    likeness: Likeness | None = None
+    handedness: Handedness | None = None
+    # The next two are unset in models whose rules were given before format 4. There, zones only
+    # lower the maps and stay in the frame, and the least area is that of a region.
+    seam: Seam | None = None
+    own_areas: bool = False
 
     @property
     def threshold(self) -> float:
         if self.rules.threshold is not None:
             return self.rules.threshold
         return self.calibration.threshold(self.rules.false_reject_rate)
+
+    def outside_zones(self, maps: Maps, zones: np.ndarray, seam: Seam) -> Maps:
+        """The maps with a usual value in the zones, which are given as a raster of the view.
+
+        The heads that see the whole frame need no change: they saw it with the zones painted over.
+        """
+        scorers = self.network.scorers
+        usual = {name: self.fusion.floors[name] for name in scorers if scorers[name].local}
+        usual |= dict.fromkeys(self.network.pixel_maps, 0.0)
+        return {
+            **maps,
+            **{
+                n: np.where(seam.ignored(zones, maps[n].shape), v, maps[n])
+                for n, v in usual.items()
+                if n in maps
+            },
+        }
 
     def pixel_size(self, width: int, height: int) -> float:
         """The side of one pixel of a frame of this size, in pixels of the training images.
@@ -84,32 +122,92 @@ class Model:
     def detector(self, with_features: bool = False) -> Detector:
         return self.spec.network.restore(self.weights, with_features)
 
-    def with_rules(self, rules: Rules) -> "Model":
-        """A copy with these rules, recalibrated from the stored held-out scores.
+    @property
+    def lessons(self) -> list[Lesson]:
+        return read_lessons(self.evidence)
 
-        Rules can change which heads vote, and so they can change the scores.
-        """
-        recipe = self.spec.network.recipe
-        for name, scorer in self.spec.network.scorers.items():
-            if not scorer.votes_under(zones=bool(rules.ignore), least_area=bool(rules.least_area)):
-                recipe = recipe.without(name)
-        fusion = self.spec.fusion
-        if recipe.voters != fusion.recipe.voters:  # Otherwise an older model keeps its own weights.
-            fusion = replace(fusion, recipe=recipe)
-        columns = zip(
-            *(self.evidence[f"score_{name}"].tolist() for name in fusion.scales), strict=True
-        )
-        scores = [fusion.fuse(dict(zip(fusion.scales, row, strict=True))) for row in columns]
-        return replace(
-            self,
-            spec=replace(self.spec, fusion=fusion, calibration=Calibration(scores), rules=rules),
-        )
+    @property
+    def records(self) -> list[Record]:
+        return read_records(self.evidence, list(self.spec.fusion.scales))
+
+    @property
+    def training_images(self) -> int:
+        """So many of the `records` are of training images. Those of good lessons follow."""
+        return len(self.evidence["looks"])
+
+    def training_row(self, image: bytes) -> int | None:
+        """The place of this file in the evidence's `names`, if the model was fitted on it."""
+        rows = np.flatnonzero(self.evidence.get("digests", np.array([])) == short_digest(image))
+        return int(rows[0]) if len(rows) else None
+
+    def drift(self) -> Drift:
+        locator, scores = self.spec.tiling.locator, self.spec.calibration.scores
+        return Drift(self.evidence, scores, bool(locator and locator.turns_freely))
+
+    def good_images(self) -> Iterator[tuple[Image.Image, Plan]]:
+        """Stored training images, the most typical first, each with the plan of its original."""
+        rows, sizes = self.evidence["image_rows"], self.evidence["image_sizes"].tolist()
+        for index in np.flatnonzero(rows < self.training_images)[:GOOD_IMAGES]:
+            image = Photo(self.evidence[f"image_{index}"].tobytes()).decode()
+            yield image, self.spec.tiling.plan(*sizes[index])
+
+    def zones(self) -> Zones | None:
+        """The zones that are painted over, if there are any."""
+        rules, locator, frame = self.spec.rules, self.spec.tiling.locator, self.spec.frame_size
+        if rules.zones is None or not self.spec.seam:
+            return None
+        anchor = None
+        if locator and rules.painted_on:
+            anchor = locator.find(foreground.smoothed(from_text(rules.painted_on)), *frame).view
+        elif locator and not locator.turns_freely:
+            anchor = locator.usual_view(*frame)
+        return Zones(rules.zones, frame, locator, anchor)
+
+    def blanking(self) -> Blanking | None:
+        if not (zones := self.zones()):
+            return None
+        return Blanking(zones, [Sample.of(*good) for good in self.good_images()])
+
+    def with_rules(self, rules: Rules) -> Model:
+        """A copy with these rules. `training.ruling` also measures the seam of new zones."""
+        old, spec = self.spec.rules, replace(self.spec, rules=rules)
+        if rules.least_area != old.least_area:
+            spec = replace(spec, own_areas=True)
+        if rules.same_zones(old):
+            return replace(self, spec=spec)
+        if spec.fusion.recipe.voters != spec.network.recipe.voters:
+            # Before format 4, zones switched some heads off.
+            spec = replace(spec, fusion=replace(spec.fusion, recipe=spec.network.recipe))
+        return replace(self, spec=spec).calibrated(Seam() if rules.ignore else None)
+
+    def held_out_scores(self) -> list[float]:
+        """The score of each of the `records`, outside the zones."""
+        spec, zones, seam = self.spec, self.zones(), self.spec.seam
+
+        def scores(record: Record) -> Scores:
+            if not (zones and seam):
+                return record.scores
+            own = record.scores
+            if record.maps:
+                plan = spec.tiling.plan(*record.frame)
+                cover = zones.in_view(record.view, record.frame, (2 * plan.columns, 2 * plan.rows))
+                own = own | spec.network.raw_scores(spec.outside_zones(record.maps, cover, seam))
+            return seam.added_to(own)
+
+        return [spec.fusion.fuse(scores(record)) for record in self.records]
+
+    def calibrated(self, seam: Seam | None) -> Model:
+        """A copy with this seam, calibrated from the records."""
+        model = replace(self, spec=replace(self.spec, seam=seam))
+        scores = list(compress(model.held_out_scores(), (row.counts for row in self.records)))
+        calibration = replace(self.spec.calibration, scores=scores)
+        return replace(model, spec=replace(model.spec, calibration=calibration))
 
     def save(self, folder: Path) -> None:
         write_folder(folder, _SPEC.dump_python(self.spec, mode="json"), self.weights, self.evidence)
 
     @classmethod
-    def load(cls, folder: Path, label: str) -> "Model":
+    def load(cls, folder: Path, label: str) -> Model:
         manifest = checkpoint.manifest(folder, label)
         evidence = numpy_files.load_file(folder / checkpoint.EVIDENCE)
         spec = _SPEC.validate_python(current_spec(manifest, evidence))
@@ -117,7 +215,10 @@ class Model:
             spec.network.scorers  # noqa: B018  This looks up every head.
         except KeyError as error:
             raise BadModel(f"{label} needs the head {error}: upgrade gyroscan") from None
+        evidence = current_evidence(manifest, evidence)
         inputs = _SPEC.dump_python(spec, mode="json", include={"levels", "tiling", "network"})
+        if spec.seam:  # Zones are painted over before the network.
+            inputs |= {"zones": [spec.rules.ignore, spec.rules.painted_on]}
         parts = [OUTPUT_VERSION, manifest["checksums"][checkpoint.WEIGHTS], inputs]
         return cls(spec, read_weights(folder), evidence, checkpoint.digest(parts))
 

@@ -4,13 +4,12 @@ import io
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 from PIL import Image
 
 from models.detectors.base import DetectorConfig
-from models.heads.novelty import NoveltyHead
 from models.heads.scorer import Recipe
 from models.images.encoding import bmp
 from models.images.photo import Photo
@@ -20,13 +19,15 @@ from models.scoring.frames import Frame, read_8_bits
 from models.scoring.fusion import Fusion
 from models.scoring.limits import ImageStats
 from models.scoring.output import NetworkOutput
+from models.storage.held_out import Features, Record, record_arrays
 from models.training.job import Job
 
 TYPICAL_IMAGES, WORST_IMAGES = 16, 8
 IMAGE_PIXELS = 400_000, 1_500_000  # The least and the most that a stored image is reduced to.
-# Patch features are stored for at most FRAMES frames. From each frame, the PATCHES most unusual
-# patches are stored.
-FRAMES, PATCHES = 100, 200
+# Features are stored for FRAMES frames, and for those with the highest scores. From each frame,
+# the PATCHES most unusual patches are stored.
+FRAMES, HIGHEST_FRAMES, PATCHES = 100, 32, 96
+MAP_PATCHES = 2_000_000  # The most patches in the stored maps of one head, over all images.
 
 
 @dataclass(frozen=True)
@@ -39,18 +40,24 @@ class HeldOut:
     stats: ImageStats
     near_glare: float
     pixel_moments: dict[str, tuple[float, float]]
+    record: Record
 
     @classmethod
-    def of(cls, image: int, output: NetworkOutput, network: DetectorConfig) -> "HeldOut":
+    def of(cls, image: int, output: NetworkOutput, network: DetectorConfig, room: int) -> HeldOut:
+        """Keeps the maps, unless they have more than `room` patches."""
         scores = network.raw_scores(output.arrays)
+        kept = {
+            name: output.arrays[name] for name in scores if output.rows * output.columns <= room
+        }
+        record = Record(scores, kept, output.view, output.size)
         medians = {name: float(np.median(output.arrays[name])) for name in scores}
         maps = {name: output.arrays[name] for name in network.pixel_maps}
         moments = {name: (float(m.mean()), float((m * m).mean())) for name, m in maps.items()}
         near_glare = output.statistic("near_glare")
-        return cls(image, scores, medians, ImageStats.of(output), near_glare, moments)
+        return cls(image, scores, medians, ImageStats.of(output), near_glare, moments, record)
 
     @staticmethod
-    def fusion(recipe: Recipe, rows: Sequence["HeldOut"]) -> Fusion:
+    def fusion(recipe: Recipe, rows: Sequence[HeldOut]) -> Fusion:
         return Fusion.measure(recipe, [row.scores for row in rows], [row.medians for row in rows])
 
 
@@ -69,17 +76,19 @@ def gather(
     held_out: Sequence[HeldOut],
     scores: Sequence[float],
     left_out: Sequence[int],
-) -> Arrays:
-    """Builds the evidence arrays. Rows are the calibration images, then the left-out images."""
+) -> tuple[Arrays, list[NetworkOutput]]:
+    """The evidence arrays, and the outputs of some good images.
+
+    The arrays' rows are the calibration images, then the left-out images.
+    """
     images = [*(row.image for row in held_out), *left_out]
     folder = os.path.commonpath([file.absolute().parent for file in job.found.files])
     names = "\0".join(os.path.relpath(job.found.files[image], folder) for image in images)
     kept: Arrays = {
         "names": np.frombuffer(names.encode(errors="backslashreplace"), np.uint8),
+        "digests": np.array([job.found.digests[image] for image in images]),
         "looks": np.array([astuple(row.stats) for row in held_out], np.float32),
     }
-    for head in held_out[0].scores:
-        kept[f"score_{head}"] = np.array([row.scores[head] for row in held_out], np.float32)
 
     rows = [*_typical_and_worst(scores), *range(len(held_out), len(images))[:WORST_IMAGES]]
     kept["image_rows"] = np.array(rows)
@@ -90,21 +99,22 @@ def gather(
     def read(pixels: np.ndarray) -> NetworkOutput:
         return read_8_bits(bmp(pixels), job.tiling, runner)
 
-    kept["cell_rows"] = np.unique(np.linspace(0, len(held_out) - 1, FRAMES).astype(int))
-    outputs, patches = [], []
-    for frame in job.frames(images[row] for row in kept["cell_rows"]):
-        outputs.append(output := frame.read(runner))
-        if (features := output.arrays.pop("features", None)) is not None:
-            unusual = np.resize(
-                np.argsort(-output.arrays[NoveltyHead.name], None), min(PATCHES, job.tiling.patches)
-            )
-            patches.append(features.reshape(-1, features.shape[2])[unusual].astype(np.float16))
-        for name in [name for name in output.arrays if name.endswith("_features")]:
-            del output.arrays[name]  # They are large, and every output is kept until the end.
+    drift_rows = np.unique(np.linspace(0, len(held_out) - 1, FRAMES).astype(int))
+    # The threshold depends on the highest scores, so those images keep their features too.
+    rows = np.union1d(drift_rows, np.argsort(scores)[-HIGHEST_FRAMES:]).tolist()
+    records, outputs = [row.record for row in held_out], []
+    for row, output in zip(rows, job.outputs((images[row] for row in rows), runner), strict=True):
+        if "features" in output.arrays:
+            features = Features.of(output, records[row].maps, min(PATCHES, job.tiling.patches))
+            records[row] = replace(records[row], features=features)
+        if row in drift_rows:  # Without the features, which are large.
+            arrays = {name: a for name, a in output.arrays.items() if "features" not in name}
+            outputs.append(replace(output, arrays=arrays))
     samples = [
         np.asarray(Photo(kept[f"image_{n}"].tobytes()).decode().convert("RGB")) for n in range(3)
     ]
-    return kept | {"cells": np.array(patches)} | drift.baseline(outputs, samples, read)
+    kept |= record_arrays(records) | {"drift_rows": drift_rows}
+    return kept | drift.baseline(outputs, samples, read), outputs
 
 
 def _typical_and_worst(scores: Sequence[float]) -> list[int]:

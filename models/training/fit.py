@@ -18,7 +18,7 @@ from models.scoring.frames import read_8_bits
 from models.scoring.limits import Limits
 from models.scoring.rules import Rules
 from models.storage.model import Model, Spec
-from models.training import evidence, framing
+from models.training import evidence, framing, product, rounding
 from models.training.feature_learner import FeatureLearner
 from models.training.job import Job
 from models.training.presets import Preset
@@ -90,7 +90,7 @@ def fit(
         trained = learner.train(~np.isin(groups, groups[suspects]))
 
     runner = runner_for(trained.network.restore(trained.weights, with_features=True), device)
-    kept = evidence.gather(job, runner, held_out, scores, suspects)
+    kept, outputs = evidence.gather(job, runner, held_out, scores, suspects)
     limits = Limits.around(
         [row.stats for row in held_out],
         max(row.near_glare for row in held_out),
@@ -110,7 +110,15 @@ def fit(
         rules=rules,
         projection=DiscProjection.of(kept["embeddings"], trained.network.curvature),
         pixel_levels=evidence.pixel_levels(held_out),
+        own_areas=True,
     )
+    if isinstance(learner, FeatureLearner):
+        tile = job.tiling.plan(*spec.frame_size).blank_tile()
+        spec = replace(
+            spec,
+            likeness=product.likeness(outputs, runner, tile, fusion),
+            handedness=product.handedness(job, [row.image for row in held_out]),
+        )
 
     output = read_8_bits(kept["image_0"].tobytes(), job.tiling, runner)
     self_test = fusion.self_test_scores(trained.network.raw_scores(output.arrays))
@@ -119,6 +127,8 @@ def fit(
     highest = np.argsort(scores)[::-1][: min(MOST_LISTED, max(1, len(scores) // 5))]
     most_unusual = [found.files[held_out[row].image] for row in highest]
     model = Model(spec, trained.weights, kept)
+    if isinstance(learner, FeatureLearner) and rounding.needs_float32(model):
+        model = replace(model, spec=replace(spec, needs_float32=True))
     return Fitted(model, len(files) - distinct, left_out, most_unusual, not_located)
 
 

@@ -123,4 +123,6 @@ def _untrained_runner(job: Job, preset: FeaturePreset) -> Runner:
     heads = replace(preset.heads, wholes=1)
     config = feature_config(backbone.config, heads, PATCHES, heads.layouts)
     weights = config.build().state_dict() | backbone.state_dict(prefix="backbone.")
-    return runner_for(config.restore(weights), job.device)
+    return runner_for(
+        config.restore(weights), job.device, bool(preset.budget and preset.budget.exact)
+    )

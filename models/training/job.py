@@ -12,7 +12,10 @@ from models.errors import or_raise
 from models.images.levels import Levels
 from models.images.tiling import Plan, Tiling
 from models.progress import Progress
-from models.scoring.frames import Frame, open_frames
+from models.runners.base import Runner
+from models.scoring.frames import Frame
+from models.scoring.output import NetworkOutput
+from models.scoring.reading import open_frames, read_frames
 from models.training.survey import Survey
 
 
@@ -33,6 +36,9 @@ class Job:
     def frames(self, images: Iterable[int]) -> Iterator[Frame]:
         files = [self.found.files[image] for image in images]
         return map(or_raise, open_frames(files, self.tiling, self.levels))
+
+    def outputs(self, images: Iterable[int], runner: Runner) -> Iterator[NetworkOutput]:
+        return map(or_raise, read_frames(self.frames(images), runner))
 
     def all_frames(self, label: str) -> Iterable[Frame]:
         count = len(self.found.files)

@@ -1,6 +1,5 @@
 """Learns from the good images where the part lies, or finds that there is no single part."""
 
-import base64
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +8,7 @@ import cv2
 import numpy as np
 
 from models.images import foreground
-from models.images.encoding import png
+from models.images.encoding import as_text
 from models.images.locator import TEMPLATE_GAIN, Locator, outside
 from models.images.registration import Template, shape_picture, upright
 from models.images.view import View, rotation
@@ -66,7 +65,7 @@ def _from_whole_parts(smalls: Sequence[np.ndarray]) -> Locator:
         cut=cut,
         clutter=(cut, LEAST_CLUTTER_BEND),
         areas=(0.25 * min(areas), 2.5 * max(areas)),
-        template=base64.b64encode(png(cv2.convertScaleAbs(TEMPLATE_GAIN * template))).decode(),
+        template=as_text(cv2.convertScaleAbs(TEMPLATE_GAIN * template)),
         outline=tuple(map(tuple, usual.tolist())),
         box=box,
         places=(tuple((least - slack).tolist()), tuple((most + slack).tolist())),

@@ -41,7 +41,7 @@ class Schedule:
     nu: float = 5.0
 
     @classmethod
-    def parse(cls, text: str) -> "Schedule":
+    def parse(cls, text: str) -> Schedule:
         if not re.fullmatch(r"\d+(,\d+,\d+)?", text):
             raise GyroscanError("--epochs is one number, or three such as 250,350,150")
         return cls(*(list(map(int, text.split(","))) * 3)[:3])

@@ -21,6 +21,7 @@ class Budget:
     # What that time buys on two fast cores. A CPU gets this number, so that a fit can be repeated
     # exactly. Without it, `fit` measures the device.
     patches: int | None = None
+    exact: bool = False  # Time the backbone in float32.
 
 
 @dataclass(frozen=True)

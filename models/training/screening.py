@@ -13,7 +13,7 @@ import numpy as np
 
 from models.heads.scorer import Recipe
 from models.runners.base import runner_for
-from models.training.evidence import HeldOut
+from models.training.evidence import MAP_PATCHES, HeldOut
 from models.training.job import Job, Learner, Trained
 
 FOLDS = 4
@@ -114,9 +114,9 @@ class Screening:
     def _held_out(self, seen: np.ndarray, images: Sequence[int]) -> tuple[Trained, list[HeldOut]]:
         trained, unseen = self._learner.train(seen), [n for n in images if not seen[n]]
         runner = runner_for(trained.network.restore(trained.weights), self._job.device)
-        frames = zip(unseen, self._job.frames(unseen), strict=True)
-        rows = [HeldOut.of(image, frame.read(runner), trained.network) for image, frame in frames]
-        return trained, rows
+        outputs = zip(unseen, self._job.outputs(unseen, runner), strict=True)
+        room = MAP_PATCHES // len(self._sample)
+        return trained, [HeldOut.of(*pair, trained.network, room) for pair in outputs]
 
     def _with_copies(self, images: Iterable[int]) -> np.ndarray:
         return np.isin(self._group, self._group[list(images)])

@@ -1,6 +1,5 @@
 """Checks the training files before any slow work, and finds their bit depth and duplicates."""
 
-import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from scipy.sparse.csgraph import connected_components
 from models.images.datasets import opened
 from models.images.levels import Levels, value_range
 from models.images.photo import Photo
+from models.storage.held_out import short_digest
 
 NEIGHBOURS = 8
 
@@ -21,15 +21,16 @@ class Survey:
     files: list[Path]  # Without exact copies.
     sizes: list[tuple[int, int]]
     levels: Levels
+    digests: list[np.int64]
 
 
 def survey(files: Iterable[Path]) -> Survey:
-    found: dict[bytes, tuple[Path, tuple[int, int]]] = {}
+    found: dict[np.int64, tuple[Path, tuple[int, int]]] = {}
     ranges, whites, has_8_bits = [], [], False
     for file in files:
         with opened(file) as data:
             photo = Photo(data)
-            found.setdefault(hashlib.sha256(data).digest(), (file, (photo.width, photo.height)))
+            found.setdefault(short_digest(data), (file, (photo.width, photo.height)))
             has_8_bits |= not photo.header.deep
             if photo.header.deep:
                 ranges.append(value_range(photo.samples()))
@@ -37,7 +38,8 @@ def survey(files: Iterable[Path]) -> Survey:
     # Files that state different ranges cannot share a window.
     plain, stated = has_8_bits or len(set(whites)) > 1, whites[0] if len(set(whites)) == 1 else None
     sizes = [size for _, size in found.values()]
-    return Survey([file for file, _ in found.values()], sizes, Levels.learn(ranges, stated, plain))
+    kept = [file for file, _ in found.values()]
+    return Survey(kept, sizes, Levels.learn(ranges, stated, plain), list(found))
 
 
 def duplicate_groups(thumbnails: np.ndarray) -> np.ndarray:

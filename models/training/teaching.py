@@ -3,187 +3,112 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import cv2
 import numpy as np
 import torch
-from torch import Tensor
 
-from models.detectors.features import FeatureDetector
+from models.detectors.features import FeatureConfig
 from models.errors import GyroscanError, naming
-from models.heads.base import FrameFeatures, GoodLesson, TileFeatures
-from models.heads.taught import TaughtHead
-from models.images.encoding import png
 from models.images.photo import Photo
 from models.inspector import Inspector
-from models.scoring.calibration import location_and_spread
+from models.progress import Progress
 from models.scoring.result import Inspection
+from models.storage.held_out import record_arrays
+from models.storage.lessons import Lesson, lesson_arrays
 from models.storage.model import Model
+from models.training.bad_lessons import with_defects
+from models.training.defects import Defect
+from models.training.good_lessons import Reading, with_good_lessons
 
-UNUSUAL_HEAT = 0.3  # In a good lesson, the patches with more heat than this become centres.
-MOST_PATCHES = 64  # The most patches that one good lesson adds.
 MOST_BYTES = 256 * 2**20
 
 
 @dataclass(frozen=True)
-class Lesson:
-    name: str
-    image: bytes
-    bad: bool
-    mask: np.ndarray | None = None  # Marks the defect, for when the model cannot locate it.
-
-
-def _stored_mask(file: np.ndarray | None) -> np.ndarray | None:
-    return None if file is None else np.asarray(Photo(file.tobytes()).decode()) > 0
+class Learnt:
+    result: Inspection  # Of the corrected model.
+    area: np.ndarray | None  # For a bad lesson, the pixels that were learnt as a defect.
 
 
 def passing_defects(model: Model, device: str) -> list[str]:
     """The names of the taught defects that this model lets pass."""
-    defects = [lesson for lesson in lessons_of(model) if lesson.bad]
+    defects = [lesson for lesson in model.lessons if lesson.bad]
     if not defects:
         return []
     inspector = Inspector(model, device)
     return [one.name for one in defects if inspector.inspect(one.image).verdict == "pass"]
 
 
-def lessons_of(model: Model) -> list[Lesson]:
-    return [
-        Lesson(
-            model.evidence[f"lesson_name_{n}"].tobytes().decode(),
-            model.evidence[f"lesson_{n}"].tobytes(),
-            bool(bad),
-            _stored_mask(model.evidence.get(f"lesson_mask_{n}")),
-        )
-        for n, bad in enumerate(model.evidence.get("lessons_bad", ()))
-    ]
-
-
 @torch.no_grad()
 def teach(
-    model: Model, new: Sequence[Lesson], device: str = "auto"
-) -> tuple[Model, list[Inspection]]:
-    """Returns the corrected model, and its results on the new lessons.
+    model: Model,
+    new: Sequence[Lesson],
+    device: str = "auto",
+    progress: Progress = lambda items, label, total: items,
+) -> tuple[Model, list[Learnt]]:
+    """Returns the corrected model, and what became of each new lesson.
 
     Raises an error if the corrected model gets any lesson wrong, old or new.
     """
-    detector, lessons = model.detector(), [*lessons_of(model), *new]
-    if not isinstance(detector, FeatureDetector):
+    if not isinstance(model.spec.network, FeatureConfig):
         raise GyroscanError("a model of --preset paper cannot be taught: fit it again")
+    # A defect that is taught again, perhaps with a better place, replaces its earlier lesson.
+    again = {(lesson.image, lesson.bad) for lesson in new}
+    old = [lesson for lesson in model.lessons if (lesson.image, lesson.bad) not in again]
+    lessons = [*old, *new]
     if sum(len(lesson.image) for lesson in lessons) > MOST_BYTES:
         raise GyroscanError(
             f"a model keeps at most {MOST_BYTES >> 20} MiB of lessons: fit it again"
         )
-    reader, defects, objects = Inspector(model, device, with_features=True), [], 0.0
-    for lesson in new:
+
+    reader, readings, defects = Inspector(model, device, with_features=True), [], {}
+    wanted = [n for n, lesson in enumerate(lessons) if lesson.bad or n >= len(old)]
+    for n in progress(wanted, "Reading lessons", len(wanted)):
+        lesson = lessons[n]
         with naming(lesson.name):
             result = reader.inspect(lesson.image)
-            if result.reason:
-                raise GyroscanError(f"an uninspectable frame teaches nothing ({result.reason})")
-            heat = model.spec.fusion.heat(result.output.arrays, model.spec.network.scorers)
+            # A part that looks like another product may be a new variant, or badly broken.
+            if (fault := model.spec.limits.fault(result.output)) and n >= len(old):
+                raise GyroscanError(f"an uninspectable frame teaches nothing ({fault})")
             if lesson.bad:
-                defects.append(_defect(result, heat, lesson.mask))
+                image = Photo(lesson.image).decode(model.spec.levels)
+                defects[n] = Defect.of(model, result, image, lesson.mask)
             else:
-                _learn_good(detector, result, heat)
-                objects = max(objects, result.output.surroundings_peak)
+                seen_before = model.training_row(lesson.image) is not None
+                readings.append(Reading.of(model, result, seen_before))
 
-    taught = _with_weights(model, detector)
-    if objects and (locator := model.spec.tiling.locator):
-        tiling = replace(model.spec.tiling, locator=locator.allowing(objects))
-        taught = replace(taught, spec=replace(taught.spec, tiling=tiling))
+    taught = _without_known_defects(model, new)
+    if readings:
+        taught = with_good_lessons(taught, readings)
     if defects:
-        taught = _with_defects(taught, torch.stack(defects))
+        taught = with_defects(taught, list(defects.values()))
     inspector = Inspector(taught, device)
-    results = [inspector.inspect(lesson.image) for lesson in lessons]
-    for lesson, result in zip(lessons, results, strict=True):
-        if lesson.bad != (result.verdict != "pass"):
-            wrong = (
-                "the known defect {} would pass"
-                if lesson.bad
-                else "the good part {} would be rejected"
-            )
-            raise GyroscanError(f"nothing was taught, since {wrong.format(lesson.name)}")
-
-    evidence = taught.evidence | {"proof": np.array(list(inspector.self_test_scores().values()))}
-    evidence["lessons_bad"] = np.array([lesson.bad for lesson in lessons])
-    for n, lesson in enumerate(lessons):
-        evidence[f"lesson_{n}"] = np.frombuffer(lesson.image, np.uint8)
-        evidence[f"lesson_name_{n}"] = np.frombuffer(lesson.name.encode(errors="replace"), np.uint8)
-        if lesson.mask is not None:
-            evidence[f"lesson_mask_{n}"] = np.frombuffer(png(lesson.mask.view(np.uint8)), np.uint8)
-    return replace(taught, evidence=evidence), results[-len(new) :]
+    results = [_checked(inspector, one) for one in progress(lessons, "Checking", len(lessons))]
+    for n, defect in defects.items():
+        if lessons[n].mask is None:  # So that it is learnt from the same place next time.
+            lessons[n] = replace(lessons[n], mask=defect.area)
+    evidence = {k: v for k, v in taught.evidence.items() if not k.startswith("lesson")}
+    evidence["proof"] = np.array(list(inspector.self_test_scores().values()))
+    learnt = [Learnt(r, defects[n].area if n in defects else None) for n, r in enumerate(results)]
+    return replace(taught, evidence=evidence | lesson_arrays(lessons)), learnt[len(old) :]
 
 
-def _per_patch(heat: np.ndarray, features: np.ndarray) -> np.ndarray:
-    return cv2.resize(heat, features.shape[1::-1], interpolation=cv2.INTER_AREA).ravel()
+def _without_known_defects(model: Model, lessons: Sequence[Lesson]) -> Model:
+    """A training image that turns out to be defective must not set the threshold."""
+    rows = {model.training_row(lesson.image) for lesson in lessons if lesson.bad}
+    records = [
+        replace(row, counts=False) if n in rows and n < model.training_images else row
+        for n, row in enumerate(model.records)
+    ]
+    if sum(row.counts for row in records) < 2:
+        raise GyroscanError("nothing was taught, since too few good images would remain")
+    return replace(model, evidence=model.evidence | record_arrays(records))
 
 
-def _learn_good(detector: FeatureDetector, result: Inspection, heat: np.ndarray) -> None:
-    """A good lesson only lowers scores, so the calibration still limits the false rejects."""
-    arrays = result.output.arrays
-
-    def unusual_patches(head: str | None) -> Tensor:
-        features = arrays[f"{head}_features" if head else "features"]
-        patch_heat = _per_patch(heat, features)
-        chosen = np.argsort(-patch_heat)[
-            : np.clip((patch_heat > UNUSUAL_HEAT).sum(), 4, MOST_PATCHES)
-        ]
-        return torch.from_numpy(features).flatten(0, 1)[chosen]
-
-    frame = FrameFeatures(*(torch.from_numpy(arrays[name])[None] for name in ("grid", "token")))
-    for head in detector.each_head():
-        head.learn_good(GoodLesson(frame, unusual_patches))
-
-
-def _defect(result: Inspection, heat: np.ndarray, mask: np.ndarray | None) -> Tensor:
-    """The features of the most unusual patch, within the mask if there is one."""
-    output = result.output
-    features = output.arrays["features"]
-    patch_heat = _per_patch(heat, features)
-    if mask is not None:
-        if mask.shape != (result.mask.height, result.mask.width) or not mask.any():
-            raise GyroscanError("its mask must be of the same size, and white on the defect")
-        cover = _per_patch(output.view.cut(mask.astype(np.float32), output.size), features)
-        if not cover.any():
-            raise GyroscanError("its mask marks nothing on the part")
-        patch_heat = np.where(cover >= cover.max() / 2, patch_heat, -np.inf)
-    return torch.from_numpy(features).flatten(0, 1)[patch_heat.argmax()]
-
-
-def _with_weights(model: Model, detector: FeatureDetector) -> Model:
-    config = detector.config
-    sizes: dict[str, int] = {}
-    for head in detector.each_head():
-        sizes |= head.sizes()
-    added = [name for name in detector.heads if name not in config.head_names]
-    network = replace(
-        config, heads=replace(config.heads, **sizes), head_names=(*config.head_names, *added)
-    )
-    return replace(model, spec=replace(model.spec, network=network), weights=detector.state_dict())
-
-
-def _with_defects(model: Model, defects: Tensor) -> Model:
-    """Adds examples to the taught head, and calibrates again with that head voting.
-
-    That head is not fitted to good images. So the stored patches of good frames can calibrate it.
-    """
-    detector, spec, name = model.detector(), model.spec, TaughtHead.name
-    assert isinstance(detector, FeatureDetector)
-    config = detector.config
-    good = torch.from_numpy(model.evidence["cells"]).float()  # [frames, patches, features]
-    earlier = next((h for h in detector.each_head() if isinstance(h, TaughtHead)), None)
-    sizes = replace(config.heads, defects=config.heads.defects + len(defects))
-    detector.heads[name] = head = TaughtHead(sizes, config.backbone)
-    head.learn_defects(defects, good.flatten(0, 1), earlier)
-    model = _with_weights(model, detector)
-
-    maps = head(TileFeatures(good)).values
-    peaks = np.array([head.image_score(row) for row in maps.numpy()], np.float32)
-    fusion = replace(
-        spec.fusion,
-        scales=spec.fusion.scales | {name: location_and_spread(peaks)},
-        floors=spec.fusion.floors | {name: maps.median().item()},
-    )
-    # Not every calibration image has stored patches. The others reuse these scores in rotation.
-    column = np.resize(peaks, len(spec.calibration.scores))
-    column[model.evidence["cell_rows"]] = peaks
-    spec, evidence = replace(model.spec, fusion=fusion), model.evidence | {f"score_{name}": column}
-    return replace(model, spec=spec, evidence=evidence).with_rules(spec.rules)
+def _checked(inspector: Inspector, lesson: Lesson) -> Inspection:
+    result = inspector.inspect(lesson.image)
+    if lesson.bad and result.verdict == "pass":
+        raise GyroscanError(f"nothing was taught, since the known defect {lesson.name} would pass")
+    if not lesson.bad and result.verdict != "pass":
+        raise GyroscanError(
+            f"nothing was taught, since the good part {lesson.name} would be rejected"
+        )
+    return result

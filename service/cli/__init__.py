@@ -1,11 +1,23 @@
-"""The `gyroscan` command. Slow imports are inside the commands, so that --help is fast."""
+"""The `gyroscan` command. Slow imports are lazy, so that --help is fast."""
 
 import sys
 
 import typer
 
 from models.errors import GyroscanError
-from service.cli import demo, explore, fit, score, segment, serve, slides, tuning, versions
+from service.cli import (
+    demo,
+    explore,
+    fit,
+    measure,
+    rules,
+    score,
+    segment,
+    serve,
+    slides,
+    teach,
+    versions,
+)
 
 app = typer.Typer(
     help="Visual inspection from photographs of good parts.",
@@ -16,13 +28,14 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(fit.fit)
-app.command()(score.evaluate)
+app.command()(measure.evaluate)
 app.command()(score.score)
+app.command()(score.compare)
 app.command()(serve.serve)
 # --good and --bad each take many files. An option cannot do that, so they are parsed as arguments.
-app.command(context_settings={"ignore_unknown_options": True})(tuning.teach)
-app.command()(tuning.rules)
-app.command()(tuning.report)
+app.command(context_settings={"ignore_unknown_options": True})(teach.teach)
+app.command()(rules.rules)
+app.command()(measure.report)
 app.command()(segment.segment)
 app.command()(explore.disc)
 app.command()(explore.interpolate)

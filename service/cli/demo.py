@@ -3,9 +3,15 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+lazy from PIL import Image
 
 from service.cli.shared import BackboneWeights, progress
 from service.store import Store
+lazy from models.images.synthetic import flange
+lazy from models.scoring.rules import Rules
+lazy from models.training.fit import fit
+lazy from models.training.presets import PRESETS
+lazy from service.launch import served
 
 GOOD_PARTS = 60
 
@@ -15,13 +21,6 @@ def demo(
     backbone_weights: BackboneWeights = None,
 ) -> None:
     """Draw parts, fit a model, serve it, and inspect a good and a scratched one."""
-    from PIL import Image
-
-    from models.images.synthetic import flange
-    from models.scoring.rules import Rules
-    from models.training.fit import fit
-    from models.training.presets import PRESETS
-    from service.launch import served
 
     (out / "good").mkdir(parents=True, exist_ok=True)
     files = [out / "good" / f"{seed:02}.jpg" for seed in range(GOOD_PARTS)]

@@ -2,10 +2,18 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+lazy import numpy as np
+lazy from PIL import Image
 
 from models.errors import or_raise
 from service.cli.shared import Png, Reference, progress
 from service.store import Store
+lazy from models.analysis import latent_space
+lazy from models.analysis.latent_space import interpolation
+lazy from models.images.datasets import image_files, opened
+lazy from models.images.photo import Photo
+lazy from models.inspector import Inspector
+lazy from service.settings import load_settings
 
 
 def disc(
@@ -15,13 +23,6 @@ def disc(
     umap: Annotated[bool, typer.Option("--umap", help="Lay out by hyperbolic UMAP.")] = False,
 ) -> None:
     """Draw images as points on the Poincaré disc, coloured by their folders."""
-    import numpy as np
-
-    from models.analysis import latent_space
-    from models.images.datasets import image_files
-    from models.inspector import Inspector
-    from service.settings import load_settings
-
     model, files = Store().find(name).load(), [file for path in paths for file in image_files(path)]
     results = Inspector(model, load_settings().device).inspect_files(files)
     vae, svdd, tiled = [], [], False
@@ -43,12 +44,6 @@ def disc(
 
 def interpolate(name: Reference, start: Path, end: Path, out: Png) -> None:
     """Decode ten points between two images: the geodesic above, the straight line below."""
-    from PIL import Image
-
-    from models.analysis.latent_space import interpolation
-    from models.images.datasets import opened
-    from models.images.photo import Photo
-
     photos = []
     for file in (start, end):
         with opened(file) as data:

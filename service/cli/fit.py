@@ -2,20 +2,26 @@ import math
 import re
 import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
 from models.errors import GyroscanError
 from service.cli.refit import earlier_model, with_earlier_work
-from service.cli.shared import BackboneWeights, Fresh, announce, progress
+from service.cli.shared import BackboneWeights, Fresh, Note, announce, progress
 from service.store import Store, check_name
-
-if TYPE_CHECKING:
-    from models.storage.model import Spec
-    from models.training.fit import Fitted
-    from models.training.framing import RegionChoice
+lazy from models.images.datasets import good_images
+lazy from models.runners.base import uses_bfloat16
+lazy from models.scoring.rules import Rules
+lazy from models.storage.model import Spec
+lazy from models.training.fit import Fitted
+lazy from models.training.fit import fit as fit_model
+lazy from models.training.framing import RegionChoice
+lazy from models.training.paper_learner import Schedule
+lazy from models.training.presets import PAPER, PRESETS, Budget, FeaturePreset, Preset
+lazy from service.settings import load_settings
 
 
 def fit(
@@ -81,18 +87,11 @@ def fit(
         bool, typer.Option("--restart", help="For paper: discard this name's unfinished fit.")
     ] = False,
     fresh: Fresh = False,
+    note: Note = "",
 ) -> None:
     """Fit and calibrate a model on good images alone, and store it as a new version."""
-    from models.images.datasets import good_images
-    from service.settings import load_settings
-
     check_name(name)
     files, device = good_images(good_dir), load_settings().device
-
-    from models.scoring.rules import Rules
-    from models.training.fit import fit as fit_model
-    from models.training.paper_learner import Schedule
-    from models.training.presets import PAPER, PRESETS, Budget, FeaturePreset, Preset
 
     chosen: Preset = PRESETS.get(preset, PAPER)
     if preset != "paper" and (epochs or resume or restart):
@@ -109,10 +108,10 @@ def fit(
     inspected = _region(region)  # Before --restart discards anything.
     earlier = earlier_model(name, fresh)
     run_folder = _run_folder(name, resume, restart) if preset == "paper" else None
-    fitted = fit_model(
+    fit_with = partial(
+        fit_model,
         files,
-        chosen.adapted(smallest_defect, curvature),
-        rules,
+        rules=rules,
         backbone_weights=backbone_weights,
         region=inspected,
         bit_depth=bit_depth,
@@ -122,15 +121,20 @@ def fit(
         run_folder=run_folder,
         progress=progress,
     )
+    fitted = fit_with(chosen := chosen.adapted(smallest_defect, curvature))
+    slower = fitted.model.spec.needs_float32 and uses_bfloat16(device)
+    if slower and max_ms and isinstance(chosen, FeaturePreset):
+        typer.echo("These parts need float32, which is slower. Fitting again to meet --max-ms.")
+        fitted = fit_with(replace(chosen, budget=Budget(max_ms, exact=True)))
     if earlier:
         model = with_earlier_work(fitted.model, earlier, false_reject_rate is not None, device)
         fitted = replace(fitted, model=model)
-    keep(name, fitted, len(files))
+    keep(name, fitted, len(files), change=f"fit on {typer.format_filename(good_dir)}", note=note)
     if run_folder:
         shutil.rmtree(run_folder, ignore_errors=True)
 
 
-def _region(text: str | None) -> "RegionChoice":
+def _region(text: str | None) -> RegionChoice:
     if text is None or text == "all":
         return "all" if text else "part"
     if not (found := re.fullmatch(r"(\d+), *(\d+), *(\d+), *(\d+)", text)):
@@ -153,16 +157,18 @@ def _run_folder(name: str, resume: bool, restart: bool) -> Path:
     return folder
 
 
-def keep(name: str, fitted: "Fitted", images: int) -> None:
+def keep(name: str, fitted: Fitted, images: int, **notes: str) -> None:
     """Stores the model, and prints a summary of the fit."""
-    version, spec = Store().add(name, fitted.model), fitted.model.spec
+    version, spec = Store().add(name, fitted.model, **notes), fitted.model.spec
     copies = f", of which {fitted.copies} repeat others and count once" if fitted.copies else ""
     typer.echo(f"Fitted on {images} images{copies}.")
     if window := spec.levels.window:
         typer.echo("16-bit files are read with {} as black and {} as white.".format(*window))
     elif bits := spec.levels.bit_depth:
         typer.echo(f"16-bit files are read as coming from a {bits}-bit camera.")
-    typer.echo(_framing(spec, fitted.not_located))
+    typer.echo(framing(spec, fitted.not_located))
+    if spec.needs_float32:
+        typer.echo("The parts are very uniform, so every CPU computes this model in float32.")
     typer.echo(promise(spec))
     if fitted.suspects:
         typer.echo("Left out, since they look defective (if they are good, use --keep-outliers):")
@@ -172,11 +178,11 @@ def keep(name: str, fitted: "Fitted", images: int) -> None:
     announce(version)
 
 
-def _framing(spec: "Spec", not_located: str | None) -> str:
+def framing(spec: Spec, not_located: str | None = None) -> str:
     plan = spec.tiling.plan(*spec.frame_size)
     size = f"{plan.view.width:.0f} x {plan.view.height:.0f} px"
     if locator := plan.locator:
-        turn = "at any angle" if locator.reach > 180 else f"turned by up to {locator.reach:.0f}°"
+        turn = "at any angle" if locator.turns_freely else f"turned by up to {locator.reach:.0f}°"
         text = f"Found the part. It may lie {turn}, and is inspected upright in a view of {size}."
     elif spec.tiling.region:
         text = f"Only the region of {size} is inspected."
@@ -193,7 +199,7 @@ def list_files(files: list[Path]) -> None:
         typer.echo(f"  {typer.format_filename(file)}")
 
 
-def promise(spec: "Spec") -> str:
+def promise(spec: Spec) -> str:
     """Describes the threshold and its expected false-reject rate."""
     calibration, threshold = spec.calibration, spec.threshold
     rate, images = calibration.p_value(threshold), len(calibration.scores)

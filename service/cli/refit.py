@@ -2,18 +2,18 @@
 
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import typer
 
 from models.errors import BadModel, GyroscanError
 from service.store import Store
+lazy from models.storage.model import Model
+lazy from models.training import teaching
+lazy from models.training.presets import PAPER, PRESETS
+lazy from models.training.ruling import with_rules
 
-if TYPE_CHECKING:
-    from models.storage.model import Model
 
-
-def earlier_model(name: str, fresh: bool) -> "Model | None":
+def earlier_model(name: str, fresh: bool) -> Model | None:
     """The version whose rules and lessons a new fit keeps, if there is one.
 
     Also checks that the new model can be stored, so that this fails before the slow fit.
@@ -29,10 +29,7 @@ def earlier_model(name: str, fresh: bool) -> "Model | None":
         return None
 
 
-def with_earlier_work(model: "Model", earlier: "Model", rate_given: bool, device: str) -> "Model":
-    from models.training import teaching
-    from models.training.presets import PAPER, PRESETS
-
+def with_earlier_work(model: Model, earlier: Model, rate_given: bool, device: str) -> Model:
     old, new = earlier.spec, model.spec
     rules = old.rules
     usual_rate = PRESETS.get(old.preset, PAPER).false_reject_rate
@@ -49,15 +46,18 @@ def with_earlier_work(model: "Model", earlier: "Model", rate_given: bool, device
         rules = replace(rules, least_area=round(rules.least_area / size**2), mm_per_pixel=scale)
     elif rules.ignore or rules.least_area or rules.mm_per_pixel:
         typer.echo("The frames have another shape now: set zones, least area and scale again.")
-        rules = replace(rules, ignore=None, least_area=0, mm_per_pixel=None)
+        rules = replace(rules, ignore=None, painted_on=None, least_area=0, mm_per_pixel=None)
+    if rules.least_area and not old.own_areas:  # The same number would now forgive more.
+        typer.echo("The least area is now the defect's own area, not its region's: set it again.")
+        rules = replace(rules, least_area=0)
     if changed := [
         rule for rule in vars(new.rules) if getattr(rules, rule) != getattr(new.rules, rule)
     ]:
         kept = ", ".join(rule.replace("_", "-") for rule in changed)
         typer.echo(f"Kept the rules: {kept}. --fresh starts without them.")
-        model = model.with_rules(rules)
+        model = with_rules(model, rules, device)
 
-    if lessons := teaching.lessons_of(earlier):
+    if lessons := earlier.lessons:
         try:
             model, _ = teaching.teach(model, lessons, device)
             typer.echo(f"Taught the {len(lessons)} earlier lessons again.")

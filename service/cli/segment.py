@@ -1,16 +1,18 @@
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
+lazy import numpy as np
 
 from models.errors import GyroscanError
 from service.cli.shared import BackboneWeights, announce, progress
 from service.store import Store, replacing
-
-if TYPE_CHECKING:
-    import numpy as np
+lazy from models.images.datasets import image_files, opened
+lazy from models.images.photo import Photo
+lazy from models.pathology.segmenter import Segmenter
+lazy from models.scoring import pictures
 
 
 def segment(
@@ -37,10 +39,6 @@ def segment(
     backbone_weights: BackboneWeights = None,
 ) -> None:
     """Divide tissue into regions without labels. For research, not for diagnosis."""
-    from models.images.datasets import image_files, opened
-    from models.images.photo import Photo
-    from models.scoring import pictures
-
     files = [
         file for path in _in_order(images) for file in sorted(image_files(path), key=_natural_key)
     ]
@@ -52,15 +50,13 @@ def segment(
         Store().require_room_for(name, segmenter=True)
     out.parent.mkdir(parents=True, exist_ok=True)
 
-    from models.pathology.segmenter import Segmenter
-
     if clusters:
         with opened(files[len(files) // 2]) as data:
             segmenter = Segmenter.learn(Photo(data), clusters, paper, background, backbone_weights)
     else:
         segmenter = Store().find(str(model)).load_segmenter()
 
-    def slices() -> Iterator["np.ndarray"]:
+    def slices() -> Iterator[np.ndarray]:
         shape = None
         for file in files:
             with opened(file) as data:
@@ -92,7 +88,7 @@ def _in_order(paths: list[Path]) -> list[Path]:
     return by_number if one_pattern and paths in as_text else paths
 
 
-def _write_volume(file: Path, slices: Iterable["np.ndarray"], count: int, spacing: float) -> None:
+def _write_volume(file: Path, slices: Iterable[np.ndarray], count: int, spacing: float) -> None:
     """Writes an NRRD file, one slice at a time. 3D Slicer, ITK-SNAP and Fiji can open it."""
     with replacing(file) as partial, partial.open("wb") as stream:
         for labels in slices:

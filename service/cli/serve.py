@@ -8,6 +8,7 @@ import typer
 
 from models.errors import GyroscanError
 from service.store import Store
+lazy from service import app, internals
 
 # Longer than the idle time of proxies and clients, so that they close a connection first and
 # never send into one that is closing.
@@ -31,8 +32,6 @@ def serve(
     if names:
         os.environ["GYROSCAN_MODELS"] = ",".join(names)
     os.environ["BENTOML_HOME"] = str(Store().root.parent)  # Workers run in another folder.
-
-    from service import app, internals
 
     typer.echo(f"Starting on http://{host}:{port} (API at /docs). Ctrl+C stops it.", err=True)
     with tempfile.TemporaryDirectory(prefix="gyroscan-") as scratch:

@@ -3,13 +3,13 @@
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-if TYPE_CHECKING:
-    from models.inspector import Inspector
-    from service.store import Version
+lazy from models.inspector import Inspector
+lazy from service.settings import load_settings
+lazy from service.store import Store, Version
 
 Reference = Annotated[
     str, typer.Argument(metavar="NAME", help="A model's active version, or NAME:VERSION.")
@@ -17,6 +17,15 @@ Reference = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
 Fresh = Annotated[
     bool, typer.Option("--fresh", help="Keep no rules or lessons of this name's earlier version.")
+]
+Note = Annotated[
+    str,
+    typer.Option(
+        metavar="TEXT",
+        show_default=False,
+        callback=lambda text: " ".join(typer.format_filename(text).split()),
+        help="Your own words on this version, for `models list`.",
+    ),
 ]
 BackboneWeights = Annotated[
     Path | None,
@@ -55,25 +64,18 @@ def progress(items: Iterable[Any], label: str, total: int) -> Iterable[Any]:
         yield from bar
 
 
-def inspector_for(version: "Version") -> "Inspector":
-    from models.inspector import Inspector
-    from service.settings import load_settings
-
+def inspector_for(version: Version) -> Inspector:
     return Inspector(version.load(), load_settings().device)
 
 
-def version_to_change(reference: str) -> "Version":
-    from service.store import Store
-
+def version_to_change(reference: str) -> Version:
     version, named = Store().to_change(reference), Store().find(reference)
     if version != named:
         typer.echo(f"Adding to {version}, which waits. To start from the active one, name {named}.")
     return version
 
 
-def announce(version: "Version") -> None:
-    from service.store import Store
-
+def announce(version: Version) -> None:
     if Store().is_active(version):
         typer.echo(f"Stored {version}, which is active.")
     else:

@@ -14,6 +14,13 @@ from service.cli.fit import keep
 from service.cli.refit import earlier_model, with_earlier_work
 from service.cli.shared import BackboneWeights, Fresh, Reference, inspector_for, progress
 from service.store import Store
+lazy from models.images.encoding import png
+lazy from models.pathology import slides
+lazy from models.pathology.slides import Slide
+lazy from models.scoring.rules import Rules
+lazy from models.training.fit import fit as fit_model
+lazy from models.training.presets import PRESETS
+lazy from service.settings import load_settings
 
 app = typer.Typer(
     help="Whole slides. For research, not for diagnosis.",
@@ -34,8 +41,6 @@ def _write_tiles(
     files: Sequence[Path], out: Path, tile: int, microns: float | None, most: int | None
 ) -> tuple[list[Path], float | None]:
     """Returns the tile files and their resolution. By default the first slide sets it for all."""
-    from models.pathology.slides import Slide
-
     out.mkdir(parents=True, exist_ok=True)
     written = []
     for number, file in enumerate(files, 1):
@@ -72,11 +77,6 @@ def fit(
     """Fit a model on tiles of slides that hold only normal tissue."""
     earlier = earlier_model(name, fresh)
 
-    from models.scoring.rules import Rules
-    from models.training.fit import fit as fit_model
-    from models.training.presets import PRESETS
-    from service.settings import load_settings
-
     with TemporaryDirectory(prefix="gyroscan-") as folder:
         files, microns = _write_tiles(slides, Path(folder), tile, mpp, most)
         fitted = fit_model(
@@ -92,7 +92,7 @@ def fit(
     model = replace(fitted.model, spec=replace(fitted.model.spec, microns_per_pixel=microns))
     if earlier:
         model = with_earlier_work(model, earlier, False, load_settings().device)
-    keep(name, replace(fitted, model=model), len(files))
+    keep(name, replace(fitted, model=model), len(files), change="slide fit")
 
 
 @app.command()
@@ -103,9 +103,6 @@ def score(
     mpp: Microns = None,
 ) -> None:
     """Score a slide into a heat map and GeoJSON regions."""
-    from models.images.encoding import png
-    from models.pathology import slides
-
     inspector = inspector_for(Store().find(name))
     spec = inspector.spec
     if spec.frame_size[0] != spec.frame_size[1]:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import ClassVar, Self, get_args
 
 from models.inspector import Inspector
-from models.scoring.drift import Drift, cause_of
+from models.scoring.drift import cause_of
 from models.scoring.output import NetworkOutput
 from models.scoring.result import Verdict
 from models.storage.model import Model
@@ -51,7 +51,7 @@ class LoadedInspector(LoadedModel):
         super().__init__(version)
         self.inspector, self.batcher = inspector, batcher
         self._disc = model.spec.projection(model.evidence["embeddings"]).round(3).tolist()
-        self._drift, self._frames = Drift(model.evidence), 0
+        self._drift, self._frames = model.drift(), 0
         self._publish_drift()
         metrics.THRESHOLD.labels(version.name).set(inspector.threshold)
         # Counters that start at 0, so that Prometheus sees the first event as an increase.
@@ -60,7 +60,7 @@ class LoadedInspector(LoadedModel):
             metrics.VERDICTS.labels(version.name, "/score", verdict)
 
     def watch_drift(self, output: NetworkOutput) -> None:
-        self._drift.add(output)
+        self._drift.add(output, self.inspector.score_of(output))
         self._frames += 1
         if self._frames % DRIFT_EVERY == 0:
             self._publish_drift()

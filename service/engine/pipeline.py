@@ -26,7 +26,7 @@ BYTES_A_PIXEL = {False: 8, True: 16}  # At the peak of decoding, for 8-bit and f
 class _SharedPass:
     """Requests that send the same bytes at the same time wait for one task."""
 
-    task: "asyncio.Task[tuple[NetworkOutput, bool]]"
+    task: asyncio.Task[tuple[NetworkOutput, bool]]
     requests: int = 0
 
 

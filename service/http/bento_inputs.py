@@ -99,7 +99,7 @@ def _json_or_text(value: bytes) -> Any:
     """BentoML's clients send each argument as JSON."""
     try:
         return json.loads(value)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return value.decode(errors="replace")
 
 

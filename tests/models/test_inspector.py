@@ -16,12 +16,13 @@ from models.heads.training_set import Training
 from models.images.datasets import image_files, labelled_set
 from models.images.photo import Photo
 from models.images.synthetic import flange
-from models.inspector import Inspector
+from models.inspector import DEVICE_TOLERANCE, Inspector
 from models.runners.base import inputs
 from models.scoring.rules import Rules
 from models.storage.model import Model
 from models.training.fit import fit
 from models.training.presets import PRESETS
+from models.training.rounding import RoundingRunner
 from tests.support import DATA, decode, encode, good, needs_data, stained, write_images
 
 GREY = flange(700, scratched=True)[..., 1]
@@ -74,9 +75,14 @@ def test_the_default_finds_small_defects_on_real_screws_at_any_angle():
     root = DATA / "mvtec_screw"
     preset = replace(PRESETS["balanced"], budget=None, training=Training(vae_steps=100))
     model = fit(image_files(root / "train")[::5], preset, Rules()).model
-    items = labelled_set(root)
-    results = Inspector(model, "cpu").inspect_files([item.file for item in items])
-    assert image_auroc((r.score for r in results), (item.defective for item in items)) > 0.93
+    items, inspector = labelled_set(root), Inspector(model, "cpu", exact=True)
+    scores = [result.score for result in inspector.inspect_files([item.file for item in items])]
+    assert image_auroc(scores, (item.defective for item in items)) > 0.93
+
+    assert not model.spec.needs_float32
+    inspector.runner = RoundingRunner(model)
+    rounded = [result.score for result in inspector.inspect_files([i.file for i in items[::8]])]
+    np.testing.assert_allclose(rounded, scores[::8], DEVICE_TOLERANCE, DEVICE_TOLERANCE)
 
 
 def test_a_missing_hole_is_found(inspector):

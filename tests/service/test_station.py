@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from datetime import date
 from functools import partial
 from itertools import islice
 
@@ -26,7 +27,17 @@ from models.images.synthetic import flange
 from models.scoring.rules import Rules
 from service.launch import free_port, served
 from service.store import Store
-from tests.support import ROOT, encode, eventually, fit_tiny, good, require, stained, verdict
+from tests.support import (
+    ROOT,
+    encode,
+    eventually,
+    fit_tiny,
+    good,
+    require,
+    stained,
+    verdict,
+    write_images,
+)
 
 MARKUP = "<img src=x onerror=alert(1)> it's.jpg"
 
@@ -132,7 +143,9 @@ def test_the_report_shows_planted_defects_and_mistakes(
         page.goto((tmp_path / "report.html").as_uri())
         text = page.inner_text("body")
         assert f"{MARKUP}: left out" in text and "scratch.png: left out" in text
-        assert "95% interval" in text and "The smallest found was" in text
+        assert "Clear spots, at the worst place" in text and str(date.today()) in text
+        assert "Rotation" in text and "JPEG quality" in text
+        assert ("95% intervals" in text) == ("Not measured" not in text) == bool(labelled)
         assert (
             ("ROC curve" in text)
             == ("dent/d.jpg" in text)
@@ -143,6 +156,32 @@ def test_the_report_shows_planted_defects_and_mistakes(
             "[...document.images].every(i => i.naturalWidth && i.src.startsWith('data:'))"
         )
         assert fits_the_screen(page)
+
+
+def test_the_report_stays_true_after_lessons_and_rules(
+    page, run, store, good_files, tiny_backbone, tmp_path
+):
+    marked = tmp_path / "marked.png"
+    marked.write_bytes(encode(cv2.circle(flange(76), (130, 260), 30, (0, 0, 255), -1)))
+    store.add("cap", fit_tiny([*good_files, marked], tiny_backbone, Rules(0.0005)).model)
+    write_images(tmp_path / "set/test/good", map(flange, range(100, 103)))
+    (tmp_path / "set/test/stain").mkdir()
+    (tmp_path / "set/test/stain/taught.jpg").write_bytes(stained(0))
+    run("teach", "cap", "--good", marked, "--bad", tmp_path / "set/test/stain/taught.jpg")
+
+    def text():
+        assert run("report", "cap:latest", tmp_path / "set", "--out", "cap.html")[1] is None
+        page.goto((tmp_path / "cap.html").as_uri())
+        return page.inner_text("body")
+
+    shown = text()
+    assert "1 good, 1 defective" in shown and "taught them: 1 of its images" in shown
+    assert "Not measured: that needs labelled defects" in shown and "marked.png" not in shown
+
+    write_images(tmp_path / "set/test/unseen/night", map(flange, range(200, 227)))
+    shown = text()
+    assert "27 of 27, the worst first. The first 24 have pictures" in shown
+    assert all(f"unseen/night/{n:03}.png" in shown for n in range(27))
 
 
 def test_teaching_makes_a_version_that_waits_and_can_be_rolled_back(run, store, tmp_path):
@@ -164,7 +203,7 @@ def test_teaching_makes_a_version_that_waits_and_can_be_rolled_back(run, store, 
     assert "put --good or --bad" in run("teach", "flange", folder)[1]
 
 
-def test_rules_add_up_and_share_the_cache(run, store, tmp_path):
+def test_rules_add_up_and_only_zones_need_a_cache_of_their_own(run, store, tmp_path):
     Image.fromarray(np.tri(96, k=-60, dtype=bool)).save(tmp_path / "zone.png")
     assert run("rules", "flange", "--ignore", tmp_path / "zone.png", "--least-area", 50)[1] is None
     assert run("rules", "flange:latest", "--mm-per-pixel", 0.2)[1] is None
@@ -175,7 +214,8 @@ def test_rules_add_up_and_share_the_cache(run, store, tmp_path):
         1,
         0,
     )
-    assert len({version.load().fingerprint for version in store.versions("flange")}) == 1
+    plain, zoned, scaled = (version.load().fingerprint for version in store.versions("flange"))
+    assert plain != zoned == scaled
 
 
 def test_drift_shows_in_the_metrics(keyed):

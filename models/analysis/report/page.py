@@ -1,164 +1,134 @@
 """Collects the report's results, and renders them as one self-contained HTML page."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from datetime import date
+from itertools import islice
 from typing import Any
 
 import jinja2
 import numpy as np
-from scipy.stats import binomtest
 
-from models.analysis import latent_space
+from models.analysis import labelled, latent_space
 from models.analysis.evaluation import image_auroc
+from models.analysis.labelled import Scored
 from models.analysis.report import charts, probes
-from models.errors import or_raise
-from models.images.datasets import Labelled
+from models.analysis.report.probes import Picture
+from models.images.datasets import Labelled, defect_pixels
 from models.images.photo import Photo
 from models.inspector import Inspector
 from models.progress import Progress
-from models.scoring import pictures
-from models.scoring.result import Inspection
 from models.storage.model import Model
 
 TRIED_IMAGES = 8
-MISTAKES = 6
+PICTURED_MISTAKES = 24  # Of each sort. All are listed.
 # Training images above this score are shown, even if they are below the threshold.
 SUSPECT_SCORE = 3.5
 
 
-@dataclass(frozen=True)
-class Rate:
-    count: int
-    of: int
-
-    def __str__(self) -> str:
-        low, high = binomtest(self.count, self.of).proportion_ci(0.95)
-        interval = f"95% interval {low:.1%} to {high:.1%}"
-        return f"{self.count / self.of:.1%} ({self.count} of {self.of}; {interval})"
-
-
-@dataclass(frozen=True)
-class Scored:
-    item: Labelled
-    score: float
-    passed: bool
-    embedding: np.ndarray
-
-
-def _pixels(image: bytes, model: Model) -> np.ndarray:
-    return np.asarray(Photo(image).decode(model.spec.levels).convert("RGB"))
-
-
-def _stored_image(model: Model, index: int) -> np.ndarray:
-    """A stored training image, resized to its original size."""
-    image = Photo(model.evidence[f"image_{index}"].tobytes()).decode().convert("RGB")
-    return np.asarray(image.resize(model.evidence["image_sizes"][index].tolist()))
-
-
 def _suspects(model: Model) -> list[dict[str, Any]]:
-    """Training images that `fit` left out, and those that scored high."""
-    evidence, scores = model.evidence, model.spec.calibration.scores
+    """Training images that `fit` left out or that scored high, unless they were taught since."""
+    evidence, kept, scores = model.evidence, model.training_images, model.held_out_scores()
     names = evidence["names"].tobytes().decode().split("\0")
+    taught = {model.training_row(lesson.image) for lesson in model.lessons}
     found = [
         {
             "name": names[row],
-            "score": scores[row] if row < len(scores) else None,
-            "picture": charts.photo(_stored_image(model, index)[..., ::-1]),
+            "score": scores[row] if row < kept else None,
+            "picture": charts.photo(np.asarray(Photo(evidence[f"image_{n}"].tobytes()).decode())),
         }
-        for index, row in enumerate(evidence["image_rows"].tolist())
-        if row >= len(scores) or scores[row] > min(model.spec.threshold, SUSPECT_SCORE)
+        for n, row in enumerate(evidence["image_rows"].tolist())
+        if row not in taught
+        and (row >= kept or scores[row] > min(model.spec.threshold, SUSPECT_SCORE))
     ]
     return sorted(found, key=lambda suspect: -(suspect["score"] or np.inf))
 
 
-def _labelled(
-    model: Model, inspector: Inspector, good: list[Scored], bad: list[Scored]
-) -> dict[str, Any]:
-    def shown(row: Scored) -> dict[str, Any]:
-        image = row.item.file.read_bytes()
-        result: Inspection = inspector.inspect(image)
-        picture = charts.photo(pictures.overlay(result.mask, _pixels(image, model)))
-        return {
-            "name": f"{row.item.file.parent.name}/{row.item.file.name}",
-            "result": result,
-            "picture": picture,
-        }
+def _measured(model: Model, inspector: Inspector, rows: Sequence[Scored]) -> dict[str, Any]:
+    def pictured(row: Scored) -> tuple[Scored, str]:
+        picture, masks = Picture.of(row.item.file.read_bytes(), model), row.item.masks
+        truth = defect_pixels(masks, picture.frame[::-1]) if masks else None
+        return row, charts.with_heat(picture.pixels, picture.inspect(inspector).mask, truth)
 
-    missed = sorted((row for row in bad if row.passed), key=lambda row: row.score)
-    stopped = sorted((row for row in good if not row.passed), key=lambda row: -row.score)
+    good, bad = ([row for row in rows if row.item.defective == wanted] for wanted in (False, True))
     found: dict[str, Any] = {
-        "false_rejects": good and Rate(len(stopped), len(good)),
-        "recall": bad and Rate(len(bad) - len(missed), len(bad)),
-        "mistakes": {"Defects that passed": missed, "Good parts that did not pass": stopped},
-    }
-    found["mistakes"] = {
-        title: [shown(row) for row in rows[:MISTAKES]] for title, rows in found["mistakes"].items()
+        "false_rejects": labelled.stopped(good),
+        "caught": labelled.stopped(bad),
+        "kinds": labelled.by_kind(rows),
+        "mistakes": [
+            (title, len(all_rows), wrong, list(map(pictured, wrong[:PICTURED_MISTAKES])))
+            for title, all_rows, wrong in zip(
+                ("Defects that passed", "Good parts that did not pass"),
+                (bad, good),
+                labelled.mistakes(rows),
+                strict=True,
+            )
+        ],
     }
     if good and bad:
-        found["auroc"] = image_auroc(
-            (r.score for r in good + bad), (r.item.defective for r in good + bad)
-        )
-        found["roc"] = charts.roc(
-            [r.score for r in good], [r.score for r in bad], inspector.threshold
-        )
+        found["auroc"] = image_auroc((r.score for r in rows), (r.item.defective for r in rows))
+        scores = [row.score for row in good], [row.score for row in bad]
+        found["roc"] = charts.roc(*scores, inspector.threshold)
     return found
 
 
+def _trials(model: Model, inspector: Inspector, rows: Sequence[Scored]) -> dict[str, Any]:
+    """On good images of the labelled set if it has any, and otherwise on stored ones."""
+    unseen = [row.item.file for row in rows if not row.item.defective and not row.is_mistake]
+    pictures: Iterable[Picture] = (Picture.of(file.read_bytes(), model) for file in unseen)
+    if not unseen:
+        stored = (
+            Picture(np.asarray(image.convert("RGB")), (plan.width, plan.height))
+            for image, plan in model.good_images()
+        )
+        pictures = (one for one in stored if one.inspect(inspector).verdict == "pass")
+    if not (tried := list(islice(pictures, TRIED_IMAGES))):
+        return {}
+    points, spots = probes.places(model, inspector, tried[0]), []
+    for label, contrast in probes.CONTRASTS.items():
+        found = probes.spots(inspector, tried[0], points, contrast)
+        sizes = sorted((spot.smallest for spot in found), key=lambda size: size or np.inf)
+        picture = charts.blind_spots(tried[0], found)
+        spots.append({"label": label, "contrast": contrast, "sizes": sizes, "picture": picture})
+    tolerance = probes.tolerance(inspector, tried)
+    return {"spots": spots, "tolerance": tolerance, "images": len(tried), "unseen": bool(unseen)}
+
+
 def render(
-    label: str, model: Model, items: Sequence[Labelled], device: str, progress: Progress
+    label: str,
+    model: Model,
+    set_name: str | None,
+    items: Sequence[Labelled],
+    device: str,
+    progress: Progress,
 ) -> str:
-    inspector, spec = Inspector(model, device), model.spec
-    results = map(
-        or_raise, progress(inspector.inspect_files([i.file for i in items]), "Scoring", len(items))
-    )
-    scored = [
-        Scored(item, r.score, r.verdict == "pass", r.output.embedding())
-        for item, r in zip(items, results, strict=True)
-    ]
-    good, bad = (
-        [row for row in scored if row.item.defective == wanted] for wanted in (False, True)
-    )
-
-    unseen = [row.item.file for row in good if row.passed][:TRIED_IMAGES]
-    ordinary = np.flatnonzero(model.evidence["image_rows"] < len(spec.calibration.scores))
-    images = [_pixels(file.read_bytes(), model) for file in unseen]
-    images = images or [_stored_image(model, index) for index in ordinary[:TRIED_IMAGES]]
-    passing = next((p for p in images if inspector.inspect_pixels(p).verdict == "pass"), None)
-    spots = [] if passing is None else probes.spots(inspector, passing)
-
-    groups = {"good, held out in fitting": spec.calibration.scores}
-    groups |= {
-        name: [row.score for row in rows]
-        for name, rows in (("good", good), ("defective", bad))
-        if rows
-    }
-    points = np.array([*model.evidence["embeddings"], *(row.embedding for row in scored)])
-    kinds = ["training"] * (len(points) - len(scored)) + [
-        row.item.file.parent.name for row in scored
-    ]
+    inspector, spec, fresh = Inspector(model, device), model.spec, labelled.untaught(model, items)
+    rows, points = [], list(model.evidence["embeddings"])
+    groups = [charts.TRAINING] * len(points)
+    scores = {charts.TRAINING: spec.calibration.scores}
+    for item, result in progress(labelled.results(inspector, fresh), "Scoring", len(fresh)):
+        rows.append(Scored.of(item, result))
+        points.append(result.output.embedding())
+        groups.append(charts.DEFECTIVE if item.defective else charts.GOOD)
+        scores.setdefault(groups[-1], []).append(result.score)
     disc = latent_space.Disc(
-        spec.projection(points), "The SP-VAE, by the model's stored projection"
+        spec.projection(np.array(points)), "The SP-VAE, by the model's stored projection"
     )
-    above = sum(score > spec.threshold for score in spec.calibration.scores)
 
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("models.analysis", "report"), autoescape=True
     )
     return pages.get_template("page.html").render(
         label=label,
+        today=date.today(),
         spec=spec,
-        lessons=len(model.evidence.get("lessons_bad", ())),
+        set_name=set_name,
+        left_out=len(items) - len(fresh),
+        lessons=[lesson.bad for lesson in model.lessons],
         expected=spec.calibration.p_value(spec.threshold),
-        held_out=Rate(above, len(spec.calibration.scores)),
-        scores=charts.scores(groups, spec.threshold),
+        colours=charts.COLOURS,
+        scores=charts.scores(scores, spec.threshold),
         suspects=_suspects(model),
-        sizes=sorted(spot.smallest for spot in spots if spot.smallest),
-        spots=spots,
-        spots_picture=passing is not None and charts.blind_spots(passing, spots),
-        contrast=probes.CONTRAST,
-        tried=len(images),
-        unseen=bool(unseen),
-        tolerance=probes.tolerance(inspector, images),
-        disc=charts.url(latent_space.disc_figure(disc, kinds)),
-        labelled=scored and _labelled(model, inspector, good, bad),
+        trials=_trials(model, inspector, rows),
+        disc=charts.url(latent_space.disc_figure(disc, groups, charts.COLOURS)),
+        measured=rows and _measured(model, inspector, rows),
     )

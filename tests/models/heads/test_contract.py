@@ -15,10 +15,11 @@ from models.images.synthetic import flange
 from models.inspector import Inspector
 from models.runners.base import inputs
 from models.scoring.rules import Rules
+from models.storage.lessons import Lesson
 from models.storage.model import Model
 from models.training.fit import fit
-from models.training.teaching import Lesson, teach
-from tests.support import ROOT, TINY, encode, fit_tiny, good, stained
+from models.training.teaching import teach
+from tests.support import ROOT, TINY, encode, fit_tiny, good, stained, zone_rules
 
 
 @pytest.fixture(scope="module")
@@ -72,17 +73,21 @@ def test_it_can_reject_a_part_by_itself(head, model):
     assert sum(fusion.recipe.heat.values()) == pytest.approx(1)
 
 
-def test_a_zone_hides_what_is_in_it_or_else_the_head_does_not_vote(head, model, inspector):
+def test_it_keeps_its_vote_under_a_zone_and_sees_nothing_in_it(head, model):
+    ruled = Inspector(model.with_rules(zone_rules(np.s_[80:170, 220:310])), "cpu")
+    assert head.name in ruled.spec.fusion.recipe.voters
+    plain, marked = (ruled.inspect(image).maps for image in (good(0), stained(0)))
+    scores = [ruled.spec.network.raw_scores(maps)[head.name] for maps in (plain, marked)]
+    assert abs(scores[0] - scores[1]) < ruled.spec.fusion.scales[head.name][1]
+
+
+def test_hiding_a_speck_raises_nothing_and_changes_nothing_far_from_it(head, model, inspector):
     values, zones = map_of(head, inspector, stained(0)), np.zeros((384, 384), np.float32)
     zones[48:192, 192:336] = 1
     hidden = head.hide(values, zones, model.spec.fusion.floors[head.name])
-    if head.votes_under(zones=True, least_area=False):
-        assert head.image_score(hidden) < head.image_score(values)
-        assert (hidden[len(values) // 2 :] == values[len(values) // 2 :]).all()
-    else:
-        votes = model.with_rules(Rules(ignore="zones")).spec.fusion.recipe.votes
-        assert not any(head.name in vote.weights for vote in votes)
     assert (hidden <= values).all()
+    assert (hidden[len(values) // 2 :] == values[len(values) // 2 :]).all()
+    assert not head.local or head.image_score(hidden) < head.image_score(values)
 
 
 @pytest.fixture(scope="module")

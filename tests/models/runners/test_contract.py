@@ -1,16 +1,20 @@
 """What every runner must do. A runner whose device is absent is skipped."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from models.errors import GyroscanError
 from models.images.photo import Photo
 from models.images.synthetic import flange
 from models.inspector import DEVICE_TOLERANCE, Inspector
 from models.runners.base import RUNNERS, device_for
+from models.runners.cpu import CpuRunner
 from models.scoring.frames import run_batch
+from models.training.rounding import RoundingRunner
 from tests.support import encode, fit_tiny, good, stained, tiled_tiny
 
 IMAGES = [*map(good, range(20)), *map(stained, range(20))]
@@ -50,6 +54,19 @@ def test_scores_and_verdicts_are_those_of_float32_on_the_cpu(real_model, warm):
     warm.self_test()
     assert_close(found := scores(warm, IMAGES), exact, DEVICE_TOLERANCE)
     assert ((found > warm.threshold) == (exact > warm.threshold)).all()
+
+
+def test_very_uniform_parts_are_not_scored_in_bfloat16(real_model, monkeypatch):
+    exact = Inspector(real_model, "cpu", exact=True)
+    rounding = Inspector(real_model, "cpu", exact=True)
+    rounding.runner = RoundingRunner(real_model)
+    wanted, rounded = scores(exact, IMAGES[:8]), scores(rounding, IMAGES[:8])
+    assert DEVICE_TOLERANCE / 3 < np.abs(rounded - wanted).max() < 4 * DEVICE_TOLERANCE
+
+    monkeypatch.setattr(CpuRunner, "fast_type", lambda *_: torch.bfloat16)
+    ordinary = replace(real_model, spec=replace(real_model.spec, needs_float32=False))
+    types = [Inspector(m, "cpu").runner.detector.backbone.dtype for m in (real_model, ordinary)]
+    assert types == [torch.float32, torch.bfloat16]
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7, 16, 33])

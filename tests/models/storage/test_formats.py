@@ -1,19 +1,23 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from PIL import Image
 from safetensors.torch import load_file
 
 from models.errors import BadModel
 from models.inspector import Inspector
+from models.scoring.rules import Rules
 from models.storage import checkpoint
+from models.storage.lessons import Lesson
 from models.storage.model import Model
-from models.training.teaching import lessons_of
-from tests.support import ROOT, encode
+from models.training.ruling import with_rules
+from models.training.teaching import teach
+from tests.support import ROOT, encode, verdicts, zone_rules
 
 FORMATS = [ROOT / "tests" / "data" / f"format-{n}" for n in range(1, checkpoint.FORMAT + 1)]
-FORMAT_1, FORMAT_2, FORMAT_3 = FORMATS
+FORMAT_1, FORMAT_2, FORMAT_3, FORMAT_4 = FORMATS
 
 
 @pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
@@ -47,13 +51,37 @@ def test_a_model_of_format_3_finds_the_same_pose_and_regions():
 def test_a_rule_that_does_not_touch_the_score_leaves_the_votes_of_an_old_model(folder):
     model = Model.load(folder, folder.name)
     ruled = model.with_rules(replace(model.spec.rules, mm_per_pixel=2))
-    assert ruled.spec.calibration.scores == pytest.approx(model.spec.calibration.scores, abs=1e-3)
+    assert replace(ruled.spec, rules=model.spec.rules) == model.spec
+
+
+@pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
+def test_a_released_model_takes_zones_and_lessons_and_is_stored_again(folder, tmp_path):
+    model, files = (
+        Model.load(folder, folder.name),
+        json.loads((folder / "expected.json").read_text()),
+    )
+    good, bad = (
+        next((folder / name).read_bytes() for name in files if files[name]["verdict"] == verdict)
+        for verdict in ("pass", "reject")
+    )
+    size = model.spec.frame_size
+    zones = zone_rules(np.s_[-size[1] // 5 :, : size[0] // 5], size).ignore
+    model = with_rules(model, replace(model.spec.rules, ignore=zones, painted_on=None))
+    teach(model, [Lesson("good", good, False), Lesson("bad", bad, True)])[0].save(tmp_path)
+    stored = Model.load(tmp_path, "again")
+    Inspector(stored, "cpu").self_test()
+    assert verdicts(stored, [good, bad]) == ["pass", "reject"]
+
+
+def test_a_least_area_of_format_3_keeps_its_meaning_until_it_is_set_again():
+    model = Model.load(FORMAT_3, "format 3")
+    assert not model.spec.own_areas and model.with_rules(Rules(least_area=9)).spec.own_areas
 
 
 def test_a_model_of_format_2_keeps_its_rules_and_its_lesson():
     model = Model.load(FORMAT_2, "format 2")
     assert model.spec.rules.allow_repeats and model.spec.rules.mm_per_pixel == 0.5
-    (lesson,) = lessons_of(model)
+    (lesson,) = model.lessons
     assert lesson.bad and lesson.mask.sum() == 21 * 21
 
 

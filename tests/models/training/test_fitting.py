@@ -154,6 +154,8 @@ def test_a_model_keeps_what_it_was_calibrated_on(tiny_model):
     assert fused == pytest.approx(tiny_model.spec.calibration.scores, abs=1e-3)
     assert evidence["looks"].shape == (40, 5)
     assert evidence["cells"].shape == (40, 64, 24)
+    for record in tiny_model.records:
+        assert tiny_model.spec.network.raw_scores(record.maps) == pytest.approx(record.scores)
     assert 16 <= len(evidence["image_rows"]) <= 25
     assert decode(evidence["image_0"].tobytes()).shape[2] == 3
 

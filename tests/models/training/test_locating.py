@@ -18,10 +18,12 @@ from models.images.view import View, rotation
 from models.inspector import Inspector
 from models.scoring.output import NetworkOutput
 from models.scoring.rules import Rules, zones_from
+from models.storage.lessons import Lesson
 from models.storage.model import Model
 from models.training.locating import NoSinglePart, learn
-from models.training.teaching import Lesson, teach
-from tests.support import encode, fit_tiny, tissue, write_images
+from models.training.ruling import anchor_from, with_rules
+from models.training.teaching import teach
+from tests.support import encode, fit_tiny, tissue, verdicts, write_images
 
 WIDTH, HEIGHT = 480, 360
 BOW, STAIN = (-55, 0), (30, 0)  # Places on the key.
@@ -63,8 +65,13 @@ def fitted(draw, factory, backbone, **options):
 
 
 @pytest.fixture(scope="module")
-def any_angle(tmp_path_factory, tiny_backbone):
-    return Inspector(fitted(loose, tmp_path_factory, tiny_backbone), "cpu")
+def any_angle_model(tmp_path_factory, tiny_backbone):
+    return fitted(loose, tmp_path_factory, tiny_backbone)
+
+
+@pytest.fixture(scope="module")
+def any_angle(any_angle_model):
+    return Inspector(any_angle_model, "cpu")
 
 
 @pytest.fixture(scope="module")
@@ -170,6 +177,31 @@ def test_an_object_far_from_the_part_is_found_unless_a_zone_hides_it(fixed, fixe
     ruled = Inspector(fixed_model.with_rules(rules), "cpu")
     assert ruled.inspect(with_chip(9)).verdict == "pass"
     assert ruled.inspect(with_chip(9, stain=True)).verdict == "reject"
+
+
+def test_a_zone_on_the_part_follows_it_and_one_beside_it_never_hides_it(any_angle_model):
+    mask = cv2.circle(np.zeros((HEIGHT, WIDTH), np.uint8), at(STAIN, 200, 160, 40), 18, 255, -1)
+    rules = Rules(1e-4, ignore=zones_from(Photo(encode(mask)), (WIDTH, HEIGHT)))
+    photograph = anchor_from(Photo(encode(key(0, 200, 160, 40))), any_angle_model.spec)
+    following = with_rules(any_angle_model, replace(rules, painted_on=photograph))
+    poses = [(200, 160, 40), (280, 200, 170), (240, 150, -100)]
+    images = [encode(key(9, *pose, stain=True)) for pose in poses]
+    assert verdicts(following, images) == ["pass"] * 3
+    assert verdicts(with_rules(any_angle_model, rules), images) == ["reject"] * 3
+    elsewhere = cv2.circle(key(9, *poses[1]), at(BOW, *poses[1]), 9, (230, 20, 20), -1)
+    assert verdicts(following, [encode(elsewhere)]) == ["reject"]
+
+
+def test_a_zone_around_the_part_hides_even_a_larger_object(fixed_model):
+    mask = np.full((HEIGHT, WIDTH), 255, np.uint8)
+    mask[120:240, 130:355] = 0
+    ruled = with_rules(
+        fixed_model, Rules(1e-4, ignore=zones_from(Photo(encode(mask)), mask.shape[::-1]))
+    )
+    frames = [key(9, x=245), key(9, x=245, stain=True), key(0, x=5000)]
+    for pixels in frames:
+        pixels[:100] = 0
+    assert verdicts(ruled, map(encode, frames)) == ["pass", "reject", "uninspectable"]
 
 
 def test_harmless_clutter_can_be_taught_but_a_misplaced_part_cannot(fixed_model):

@@ -5,7 +5,6 @@ from PIL import Image
 
 from models.images.synthetic import flange
 from models.scoring.rules import Rules
-from models.training.teaching import lessons_of
 from tests.support import stained, write_images
 
 
@@ -37,7 +36,7 @@ def test_changes_that_wait_add_up(run, store, defect):
     run("rules", "flange", "--least-area", 9)
     model = store.find("flange:latest").load()
     assert (model.spec.rules.mm_per_pixel, model.spec.rules.least_area) == (0.2, 9)
-    assert [(one.name, one.mask.sum()) for one in lessons_of(model)] == [("stain.jpg", 2500)]
+    assert [(one.name, one.mask.sum()) for one in model.lessons] == [("stain.jpg", 2500)]
     run("rules", active, "--least-area", 5)
     assert store.find("flange:latest").load().spec.rules.mm_per_pixel is None
     assert store.find("flange") == active
@@ -57,7 +56,7 @@ def test_a_new_fit_keeps_rules_and_lessons(run, refit, defect):
     run("rules", "flange", "--least-area", 40, "--mm-per-pixel", 0.2, "--allow-repeats")
     output, model = refit(lambda pixels: pixels)
     assert model.spec.rules == Rules(0.0005, least_area=40, mm_per_pixel=0.2, allow_repeats=True)
-    assert "Kept the rules" in output and [one.name for one in lessons_of(model)] == ["stain.jpg"]
+    assert "Kept the rules" in output and [one.name for one in model.lessons] == ["stain.jpg"]
 
     _, model = refit(lambda pixels: pixels.repeat(2, 0).repeat(2, 1), "--false-reject-rate", 0.02)
     assert model.spec.rules == Rules(0.02, least_area=160, mm_per_pixel=0.1, allow_repeats=True)
