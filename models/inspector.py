@@ -124,7 +124,10 @@ class Inspector:
         likeness, handedness = self.spec.likeness, self.spec.handedness
         # Only a part that is not good can be another product. So a lesson can add a variant.
         if rejected and likeness and likeness.is_another_product(output):
-            return OTHER_PRODUCT
+            locator, pose = self.spec.tiling.locator, output.pose
+            # With the right outline, it is this product with a very large defect.
+            if not (locator and pose and locator.has_usual_outline(pose, *output.size)):
+                return OTHER_PRODUCT
         has_guide = "guide" in output.arrays
         return MIRRORED if handedness and has_guide and handedness.is_mirrored(output) else None
 

@@ -16,6 +16,7 @@ OUTLINE_ERROR = 0.7  # How far the reported outline may be from the found one, i
 MISPLACED = 3  # A misplaced part counts as this many times the clutter.
 OVERHANG = 3  # The usual outline is about this much wider than the part.
 EDGE_SPREAD = 3  # A sharp edge bends the small copy this many pixels away.
+SAME_OUTLINE = 0.85  # Of the intersection over the union.
 TEMPLATE_GAIN = 16  # Brings a `shape_picture` to the range of 8 bits.
 
 Point = tuple[float, float]
@@ -104,6 +105,14 @@ class Locator:
     def usual_cover(self) -> np.ndarray:
         """A map of the view: 1 where the part should be, otherwise 0."""
         return self._cover(np.array(self.outline))
+
+    def has_usual_outline(self, pose: Pose, width: int, height: int) -> bool:
+        upright = (pose.outline - (pose.x, pose.y)) @ rotation(pose.angle - self.box.angle)
+        found, usual = (
+            self._cover(upright / foreground.scale_for(width, height)),
+            self.usual_cover(),
+        )
+        return bool(np.minimum(found, usual).sum() > SAME_OUTLINE * np.maximum(found, usual).sum())
 
     def around(self, centre: np.ndarray, angle: float) -> View:
         """The view in the small copy, for a part at these pixel indices."""

@@ -7,6 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
+# For `Calibration.caution`. Parts that are not aligned, such as textures, vary in more ways.
+ALIGNED_CAUTION, OTHER_CAUTION = 4.0, 14.0
+
 
 def location_and_spread(values: Sequence[float] | np.ndarray) -> tuple[float, float]:
     """Mean and standard deviation. High outliers are clipped first, since they may be defects."""
@@ -25,12 +28,15 @@ class Calibration:
     """
 
     scores: list[float]
+    # The tail is 1 + caution / √n times as long, since few images miss the rarer good parts.
+    caution: float = 0.0
 
     @cached_property
     def _curve(self) -> tuple[np.ndarray, np.ndarray, float]:
         scores = np.sort(self.scores)
         log_p_values = np.log(np.arange(len(scores), 0, -1) / (len(scores) + 1))
         spread = max(location_and_spread(scores)[1], 0.5)
+        spread *= 1 + self.caution / math.sqrt(len(scores))
         return scores, log_p_values, spread * math.sqrt(6) / math.pi
 
     def p_value(self, score: float) -> float:

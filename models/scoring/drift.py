@@ -21,7 +21,7 @@ WINDOW = 100  # The number of recent frames that are compared with the baseline.
 # The smallest changes that count as drift. If good frames vary much, the limits are wider.
 LEAST_LIGHT, LEAST_FOCUS, LEAST_SHIFT, LEAST_PRODUCT = math.log(1.15), math.log(1.25), 0.015, 1.0
 LEAST_TURN = 2.0  # In degrees.
-ROUND = 0.95  # A scene is round if it has this correlation with itself when turned by 20°.
+ROUND = 0.3  # A scene is round if a turn of 20° changes it by less than this share of its contrast.
 LEAST_SCORES = 1.0  # The rise of the usual score, in standard deviations of good parts.
 STANDARD_ERRORS = 4.5
 
@@ -94,9 +94,11 @@ def _offset(reference: np.ndarray, picture: np.ndarray) -> tuple[float, float]:
     return (float(shift), turn) if correlation > ALIGNED else (0.0, 0.0)
 
 
-def _middle(thumbnail: np.ndarray) -> np.ndarray:
-    """The pixels that a turn keeps inside the picture."""
-    return thumbnail[np.hypot(*np.indices(thumbnail.shape) - (len(thumbnail) - 1) / 2) < 15]
+def _is_round(scene: np.ndarray) -> bool:
+    """The angle of such a scene cannot be measured, and does not matter."""
+    middle = np.hypot(*np.indices(scene.shape) - (len(scene) - 1) / 2) < len(scene) / 2 - 1
+    change = (moved(scene, 0, 0, 20) - scene)[middle]
+    return bool(change.std() <= ROUND * scene[middle].std())
 
 
 def _limits(training: np.ndarray, least: Sequence[float] | float) -> np.ndarray:
@@ -139,11 +141,7 @@ class Drift:
         self._scene = evidence["thumbnails"].mean(0, dtype=np.float32)
         # A shift can be measured only if the parts are aligned.
         self._aligned = aligned(evidence["thumbnails"])
-        turned = moved(self._scene, 0, 0, 20)
-        self._shows_turns = (
-            cv2.matchTemplate(_middle(turned), _middle(self._scene), cv2.TM_CCOEFF_NORMED).item()
-            < ROUND
-        )
+        self._shows_turns = not _is_round(self._scene)
 
         points = evidence["embeddings"]
         self._centre = _trimmed_mean(points)
@@ -172,7 +170,6 @@ class Drift:
         if not self._aligned:
             return 0.0, 0.0
         shift, turn = _offset(self._scene, thumbnails.mean(0, dtype=np.float32))
-        # The angle of a round part cannot be measured, and does not matter.
         return shift / LEAST_SHIFT, turn / LEAST_TURN if self._shows_turns else 0.0
 
     def strengths(self) -> dict[str, float]:

@@ -55,7 +55,7 @@ class Likeness:
 class Handedness:
     """The backbone was trained to ignore mirroring. So the fine pattern of the view is compared."""
 
-    difference: str  # The mean pattern of good parts less that of their mirror images, as a PNG.
+    weights: str  # A PNG of where the pattern of good parts steadily differs from its mirror image.
     gain: float  # These two scale a match so that it is 1 for a good part and -1 if mirrored.
     offset: float
     cut: float
@@ -66,27 +66,34 @@ class Handedness:
         if (count := len(good)) < FEWEST_IMAGES:
             return None
         patterns = np.array([[_pattern(guide) for guide in own] for own in (good, mirrored)])
-        # Each pair is matched with the means of the other pairs.
-        right, left = (patterns.sum(1, keepdims=True) - patterns) / (count - 1)
-        lengths = np.square(right - left).sum(1).clip(1e-9)
-        matches = ((2 * patterns - right - left) * (right - left)).sum(2) / lengths
+        # Each pair is matched with what the other pairs give.
+        lines = (_dividing_line(np.delete(patterns, n, 1)) for n in range(count))
+        matches = np.array([patterns[:, n] @ w + offset for n, (w, offset) in enumerate(lines)]).T
         spread = matches[0].std(ddof=1) * math.sqrt(1 + 1 / count)
         cut = min(HIGHEST_CUT, matches[0].mean() + stdtrit(count - 1, FALSE_ALARMS) * spread)
         if np.median(matches[1]) > cut:
             return None
-        right, left = patterns.mean(1)
-        levels = np.round((right - left) * 127 / np.abs(right - left).max())
-        gain = 2 / float(levels @ (right - left))
-        picture = (levels + 128).astype(np.uint8).reshape(SIDE, SIDE)
-        return cls(as_text(picture), gain, -gain * float(levels @ (right + left)) / 2, float(cut))
+        weights = _dividing_line(patterns)[0]
+        levels = np.round(weights * 127 / np.abs(weights).max())
+        right, left = (patterns.mean(1) @ levels).tolist()
+        picture = as_text((levels + 128).astype(np.uint8).reshape(SIDE, SIDE))
+        return cls(picture, 2 / (right - left), (left + right) / (left - right), float(cut))
 
     @cached_property
     def _levels(self) -> np.ndarray:
-        return from_text(self.difference).ravel() - np.float32(128)
+        return from_text(self.weights).ravel() - np.float32(128)
 
     def is_mirrored(self, output: NetworkOutput) -> bool:
         match = self.gain * float(_pattern(output.arrays["guide"]) @ self._levels) + self.offset
         return match < self.cut
+
+
+def _dividing_line(patterns: np.ndarray) -> tuple[np.ndarray, float]:
+    """Weights and an offset that give 1 and -1 for the means of [2, images, pixels]."""
+    (right, left), variances = patterns.mean(1), patterns.var(1).mean(0)
+    weights = (right - left) / (variances + 0.3 * variances.mean() + 1e-12)
+    weights *= 2 / max(weights @ (right - left), 1e-9)
+    return weights, -float(weights @ (right + left)) / 2
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:

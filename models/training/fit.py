@@ -9,10 +9,12 @@ import numpy as np
 import torch
 
 from models.errors import BadFolder
+from models.heads.novelty import NoveltyHead
+from models.heads.whole import WholeHead
 from models.images.levels import Levels
 from models.progress import Progress
 from models.runners.base import runner_for
-from models.scoring.calibration import Calibration
+from models.scoring.calibration import ALIGNED_CAUTION, OTHER_CAUTION, Calibration
 from models.scoring.disc import DiscProjection
 from models.scoring.frames import read_8_bits
 from models.scoring.limits import Limits
@@ -91,6 +93,7 @@ def fit(
 
     runner = runner_for(trained.network.restore(trained.weights, with_features=True), device)
     kept, outputs = evidence.gather(job, runner, held_out, scores, suspects)
+    aligned = WholeHead.name in fusion.scales
     limits = Limits.around(
         [row.stats for row in held_out],
         max(row.near_glare for row in held_out),
@@ -105,7 +108,7 @@ def fit(
         tiling=replace(job.tiling, aspects=limits.aspects),
         network=trained.network,
         fusion=fusion,
-        calibration=Calibration(scores),
+        calibration=Calibration(scores, ALIGNED_CAUTION if aligned else OTHER_CAUTION),
         limits=limits,
         rules=rules,
         projection=DiscProjection.of(kept["embeddings"], trained.network.curvature),
@@ -114,9 +117,10 @@ def fit(
     )
     if isinstance(learner, FeatureLearner):
         tile = job.tiling.plan(*spec.frame_size).blank_tile()
+        novelty = fusion.floors[NoveltyHead.name]
         spec = replace(
             spec,
-            likeness=product.likeness(outputs, runner, tile, fusion),
+            likeness=product.likeness(outputs, runner, tile, 0 if aligned else novelty),
             handedness=product.handedness(job, [row.image for row in held_out]),
         )
 

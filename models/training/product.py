@@ -6,12 +6,9 @@ import cv2
 import numpy as np
 from PIL import Image, ImageOps
 
-from models.heads.novelty import NoveltyHead
-from models.heads.whole import WholeHead
 from models.images.tiling import Tile
 from models.runners.base import Runner
 from models.scoring.frames import Frame
-from models.scoring.fusion import Fusion
 from models.scoring.output import NetworkOutput
 from models.scoring.product import Handedness, Likeness
 from models.training.job import Job
@@ -19,7 +16,7 @@ from models.training.job import Job
 MIRRORED_IMAGES = 32
 
 
-def likeness(good: Sequence[NetworkOutput], runner: Runner, tile: Tile, fusion: Fusion) -> Likeness:
+def likeness(good: Sequence[NetworkOutput], runner: Runner, tile: Tile, novelty: float) -> Likeness:
     """Drawn patterns show how alike unrelated pictures are to this backbone."""
     rng, size = np.random.default_rng(0), tile.pixels.shape[1::-1]
     patterns = [
@@ -28,8 +25,7 @@ def likeness(good: Sequence[NetworkOutput], runner: Runner, tile: Tile, fusion: 
     ]
     outputs = runner.run([Tile(pixels, tile.rows, tile.columns) for pixels in patterns])
     tokens = [(output.sums or output.maps)["token"] for output in outputs]
-    aligned = WholeHead.name in fusion.scales
-    return Likeness.of(good, tokens, 0.0 if aligned else fusion.floors[NoveltyHead.name])
+    return Likeness.of(good, tokens, novelty)
 
 
 def handedness(job: Job, images: Sequence[int]) -> Handedness | None:

@@ -20,6 +20,7 @@ from models.training.defects import Defect
 from models.training.good_lessons import Reading, with_good_lessons
 
 MOST_BYTES = 256 * 2**20
+ROUNDS = 3  # A good lesson that the new threshold rejects is learnt again, more fully.
 
 
 @dataclass(frozen=True)
@@ -76,12 +77,23 @@ def teach(
                 readings.append(Reading.of(model, result, seen_before))
 
     taught = _without_known_defects(model, new)
-    if readings:
-        taught = with_good_lessons(taught, readings)
-    if defects:
-        taught = with_defects(taught, list(defects.values()))
-    inspector = Inspector(taught, device)
-    results = [_checked(inspector, one) for one in progress(lessons, "Checking", len(lessons))]
+    for _ in range(ROUNDS):
+        if readings:
+            taught = with_good_lessons(taught, readings)
+        if defects:
+            taught = with_defects(taught, list(defects.values()))
+        inspector = Inspector(taught, device)
+        results = [
+            inspector.inspect(one.image) for one in progress(lessons, "Checking", len(lessons))
+        ]
+        found = zip(lessons, results, strict=True)
+        stopped = [one for one, result in found if not one.bad and result.verdict == "reject"]
+        if not stopped:
+            break
+        reader = Inspector(taught, device, with_features=True)
+        readings = [Reading.of(taught, reader.inspect(one.image), True) for one in stopped]
+    for lesson, result in zip(lessons, results, strict=True):
+        _require_right(lesson, result)
     for n, defect in defects.items():
         if lessons[n].mask is None:  # So that it is learnt from the same place next time.
             lessons[n] = replace(lessons[n], mask=defect.area)
@@ -103,12 +115,10 @@ def _without_known_defects(model: Model, lessons: Sequence[Lesson]) -> Model:
     return replace(model, evidence=model.evidence | record_arrays(records))
 
 
-def _checked(inspector: Inspector, lesson: Lesson) -> Inspection:
-    result = inspector.inspect(lesson.image)
+def _require_right(lesson: Lesson, result: Inspection) -> None:
     if lesson.bad and result.verdict == "pass":
         raise GyroscanError(f"nothing was taught, since the known defect {lesson.name} would pass")
     if not lesson.bad and result.verdict != "pass":
         raise GyroscanError(
             f"nothing was taught, since the good part {lesson.name} would be rejected"
         )
-    return result

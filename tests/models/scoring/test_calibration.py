@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import lognorm
 
-from models.scoring.calibration import Calibration
+from models.scoring.calibration import ALIGNED_CAUTION, Calibration
 from models.scoring.masks import Mask
 from tests.support import good
 
@@ -23,11 +24,18 @@ def test_unseen_good_parts_are_rejected_at_about_the_rate(images, rate, low, hig
     assert low < np.mean(1 - np.exp(-np.exp(-thresholds))) < high
 
 
-@given(st.integers(4, 300), st.floats(1e-4, 0.5), st.integers(0, 1000))
-def test_p_value_falls_with_the_score_and_is_the_rate_at_the_threshold(images, rate, seed):
-    calibration = Calibration(list(np.random.default_rng(seed).normal(size=images)))
+@pytest.mark.parametrize("images", [16, 32, 64, 100])
+def test_few_images_keep_within_twice_the_rate_even_if_good_scores_have_a_long_tail(images):
+    samples = np.random.default_rng(0).lognormal(0, 0.7, (500, images))
+    thresholds = [Calibration(list(row), ALIGNED_CAUTION).threshold(0.01) for row in samples]
+    assert 0.003 < lognorm(0.7).sf(thresholds).mean() < 0.02
+
+
+@given(st.integers(4, 300), st.floats(1e-4, 0.5), st.integers(0, 1000), st.floats(0, 14))
+def test_p_value_falls_with_the_score_and_is_the_rate_at_the_threshold(images, rate, seed, caution):
+    calibration = Calibration(list(np.random.default_rng(seed).normal(size=images)), caution)
     assert calibration.p_value(calibration.threshold(rate)) == pytest.approx(rate)
-    values = [calibration.p_value(score) for score in np.linspace(-10, 30, 50)]
+    values = [calibration.p_value(score) for score in np.linspace(-10, 300, 500)]
     assert values == sorted(values, reverse=True)
     assert values[0] == 1 and values[-1] < 1e-6
 

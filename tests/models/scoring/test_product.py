@@ -31,9 +31,8 @@ def test_a_badly_broken_part_is_rejected(inspector):
 
 
 def printed(seed):
-    return cv2.putText(
-        flange(seed), "R47F", (140, 292), cv2.FONT_HERSHEY_SIMPLEX, 1.2, (90,) * 3, 2
-    )
+    y, x = np.random.default_rng(seed).normal(0, 2, 2).round().astype(int)  # The flange's shift.
+    return cv2.putText(flange(seed), "R47F", (135 + x, 290 + y), 0, 1.6, (90,) * 3, 4)
 
 
 def test_a_mirror_image_never_passes_unless_the_part_is_symmetric(

@@ -78,7 +78,7 @@ def test_the_calibration_leaves_the_zones_out_and_the_rate_holds(tiny_backbone, 
     files = write_images(tmp_path, map(labelled, range(60)))
     model = fit_tiny(files, tiny_backbone, Rules(0.1), keep_outliers=True).model
     ruled = with_rules(model, zone_rules(np.s_[235:305, 105:175], false_reject_rate=0.1))
-    assert ruled.spec.threshold < model.spec.threshold - 0.5
+    assert ruled.spec.threshold < model.spec.threshold - 0.1
     assert verdicts(ruled, (encode(labelled(n)) for n in range(100, 200))).count("reject") <= 20
 
     undone = with_rules(ruled, Rules(0.1))

@@ -48,15 +48,17 @@ def test_a_batch_of_good_parts_calibrates_again_and_the_rate_holds(good_files, t
 
 
 def test_picked_false_rejects_do_not_raise_the_threshold(tiny_model):
-    taught, _ = teach(tiny_model, good_lessons([stained(0), *map(good, range(20))]))
+    taught, _ = teach(tiny_model, good_lessons([stained(0), *map(good, range(1, 21))]))
     assert len(taught.spec.calibration.scores) == 40 + 20
     assert taught.spec.threshold < tiny_model.spec.threshold + 1
 
 
 def test_copies_of_an_image_neither_count_twice_nor_judge_it(tiny_model, good_files):
     again = good_lessons([*(file.read_bytes() for file in good_files), *[good(0)] * 5])
-    scores, old = teach(tiny_model, again)[0].spec.calibration.scores, tiny_model.spec.calibration
-    assert len(scores) == 41 and np.mean(scores) > np.mean(old.scores) - 1
+    taught, _ = teach(tiny_model, again)
+    scores, inspector = taught.spec.calibration.scores, Inspector(taught, "cpu")
+    unseen = [inspector.inspect(good(seed)).score for seed in range(1, 41)]
+    assert len(scores) == 41 and np.mean(scores) > np.mean(unseen) - 0.3
 
 
 def test_one_missed_defect_teaches_its_like(real_model):
@@ -81,11 +83,11 @@ def test_bad_lessons_keep_the_false_rejects_of_a_fixed_threshold(tiny_model):
 
 def test_without_a_mask_the_defect_is_sought_on_the_part_and_outside_zones(tiny_model):
     pixels = flange(3)
-    pixels[35:75, 35:75] = (250, 30, 250)  # On the belt, and far more glaring than the stains.
-    pixels[100:140, 240:280], pixels[250:290, 110:150] = (200, 60, 60), (170, 110, 110)
+    pixels[30:62, 30:62] = (250, 30, 250)  # On the belt, and far more glaring than the stains.
+    pixels[100:140, 240:280], pixels[250:290, 110:150] = (200, 60, 60), (190, 90, 90)
     lesson = [Lesson("stains", jpeg(pixels), bad=True)]
     taught, (learnt,) = teach(tiny_model, lesson)
-    assert learnt.area[100:140, 240:280].any() and not learnt.area[35:75, 35:75].any()
+    assert learnt.area[100:140, 240:280].any() and not learnt.area[30:62, 30:62].any()
     assert (taught.lessons[0].mask == learnt.area).all()
 
     zoned = tiny_model.with_rules(zone_rules(np.s_[70:170, 210:310], false_reject_rate=0.0005))

@@ -45,7 +45,7 @@ def test_changes_that_wait_add_up(run, store, defect):
 def test_no_rule_lets_a_taught_defect_pass(run, store, defect):
     run("teach", "flange", "--bad", defect)
     zone = defect.with_name("zone.png")
-    Image.fromarray(flange(0)[..., 0] > 0).crop((-20, 0, 364, 384)).save(zone)
+    Image.fromarray(flange(0)[..., 0] > 0).crop((-200, 0, 184, 384)).save(zone)
     for rule in (("--threshold", 1e6), ("--ignore", zone)):
         assert "the known defect stain.jpg would pass" in run("rules", "flange", *rule)[1]
     assert len(store.versions("flange")) == 2

@@ -14,7 +14,7 @@ FORMULA = "=SUM(1,2) ä.jpg"
 
 def faint(seed):
     pixels = flange(2000 + seed)
-    pixels[100:150, 240:290, 0] += 24
+    pixels[100:150, 240:290, 0] += 10
     return encode(pixels)
 
 
