@@ -50,7 +50,6 @@ RUNS = {
     **dict.fromkeys(("fast", "balanced"), FACTORY + SETS),
     **dict.fromkeys(SEEDS[1:], FACTORY),
     **dict.fromkeys(("accurate", LIMITED), WHOLE_FRAMES),
-    "balanced/images=32": COMPARED,
     **{run: ["mvtec_capsule", "casting_impeller"] for run in (CLEAN, MIXED)},
 }
 DISTURBED_IMAGES = 40  # Good ones, and as many with a defect.

@@ -137,15 +137,14 @@ def two_models() -> str:
 
 
 def verdicts() -> str:
-    runs = {name: name for name in OURS} | {"balanced, 32 images": "balanced/images=32"}
     rows = (
         [
-            label,
+            run,
             f"{error(run):.2f}",
             pooled_false_rejects(run),
             float(np.mean(percent(run, "recall"))),
         ]
-        for label, run in runs.items()
+        for run in OURS
     )
     return table(["%", "Mean error", "Good parts not passed, pooled", "Mean recall"], rows)
 

@@ -1,7 +1,8 @@
-"""Zones and lessons on real images: python -m loadtests.corrections DATA_DIR [SECTION...]"""
+"""Zones, lessons and thresholds: python -m loadtests.corrections DATA_DIR [SECTION...]"""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import cv2
@@ -24,6 +25,8 @@ from models.training.teaching import teach
 LESSONS, DRAWS = 10, 3
 LESSON_SETS = ["mvtec_screw", "mvtec_capsule", *COMPARED]  # visa_fryum has too few escapes.
 FEWEST_ESCAPES = 15  # With fewer, almost none would remain to be judged.
+FEW_IMAGES = 16, 32, 100
+FEW_IMAGE_SETS = ["pcb_tiles", "road_cracks", "magnetic_tile", "casting_impeller"]
 ZONE_IMAGES, MARKED_IMAGES = 80, 20
 ZONES = {
     "casting_impeller": "background",
@@ -95,6 +98,15 @@ def good_lessons(data: Path) -> None:
         measure(f"Fitted on {total}", fitted(root, total if total < len(files) else None))
 
 
+def few_images(data: Path) -> None:
+    for images, name in product(FEW_IMAGES, FEW_IMAGE_SETS):
+        items = labelled_set(data / name)
+        bad = np.array([item.defective for item in items])
+        stopped = judged(fitted(data / name, images), items)[1]
+        row = {"good": int((~bad).sum()), "stopped": int(stopped[~bad].sum())}
+        record("station", ["few_images", str(images), name], row | {"recall": stopped[bad].mean()})
+
+
 def _painted(model: Model, pixels: np.ndarray, where: str) -> np.ndarray:
     height, width = pixels.shape[:2]
     mask = np.zeros((height, width), np.uint8)
@@ -150,4 +162,4 @@ def zones(data: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_sections(__doc__, bad_lessons, good_lessons, zones)
+    run_sections(__doc__, bad_lessons, good_lessons, few_images, zones)

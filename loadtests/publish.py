@@ -29,10 +29,11 @@ from loadtests.accuracy_tables import (
 from loadtests.markdown import cell, table
 from loadtests.records import HERE, read
 from loadtests.speed import TIMED
-from models.scoring.drift import CAUSES
+from loadtests.station_tables import bad_lessons, few_images, products, zones
 
 DOCS = HERE.parent / "docs"
 SPEED = read("speed")
+DRIFTS = "light", "focus", "shift", "turn", "product"
 COST = {"seconds": "Seconds", "peak_mib": "Peak memory, MiB"}
 
 
@@ -92,20 +93,6 @@ def nmi() -> str:
     return table(["NMI", "tissue_mosaics", "glands"], rows)
 
 
-def teaching() -> str:
-    def change(row: dict[str, Any], key: str) -> str:
-        return " → ".join(f"{100 * row[when][key]:.1f}" for when in ("before", "after"))
-
-    rows = (
-        [label, row["good_lessons"], row["refused"], *(change(row, key) for key in row["after"])]
-        for label, row in read("station")["teaching"].items()
-    )
-    return table(
-        ["Lessons", "Of them good", "Refused", "Image AUROC, %", "Recall, %", "False rejects, %"],
-        rows,
-    )
-
-
 def plot() -> None:
     ours = {
         LABELS.get(run, run).replace("`", ""): (
@@ -148,7 +135,10 @@ TABLES: dict[str, Callable[[], str]] = {
             drills,
             paper_tables,
             nmi,
-            teaching,
+            bad_lessons,
+            few_images,
+            zones,
+            products,
         )
     },
     "load": listing(
@@ -173,10 +163,16 @@ TABLES: dict[str, Callable[[], str]] = {
     "commands": listing("commands", "Command", COST),
     "paper_commands": listing("commands", "Command", COST, "papers"),
     "station_commands": listing("commands", "Command", COST, "station"),
+    "good_lessons": listing(
+        "good_lessons",
+        "casting_impeller",
+        {"auroc": "Image AUROC, %", "caught": "Caught, of 91", "false_rejects": "Stopped, of 80"},
+        "station",
+    ),
     "drift": listing(
         "drift",
         "Set",
-        {"calm": "Alarms in 5,000 undisturbed frames", **{c: c.title() for c in CAUSES}},
+        {"calm": "Alarms in 5,000 undisturbed frames", **{c: c.title() for c in DRIFTS}},
         "station",
     ),
     "peers": listing("peers", "anomalib", {"latency_ms": "ms", "precision": "Precision"}),

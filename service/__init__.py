@@ -2,7 +2,7 @@
 
 import os
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 # Before BentoML or the hub's client is imported: both report usage unless told not to.
 os.environ["BENTOML_DO_NOT_TRACK"] = "true"

@@ -11,15 +11,17 @@ from torch import Tensor
 from models.detectors.features import FeatureDetector
 from models.heads.base import FrameFeatures, GoodLesson, Head, TileFeatures
 from models.heads.novelty import NoveltyHead
+from models.heads.taught import TaughtHead
+from models.scoring.fusion import Fusion
 from models.scoring.result import Inspection
 from models.storage.held_out import Features, Record, record_arrays
 from models.storage.model import Model
 from models.training.evidence import MAP_PATCHES
 from models.training.survey import duplicate_groups
 
-UNUSUAL_HEAT = 0.3  # The patches with more heat than this become centres.
-# The most patches that a lesson adds. One that passed already holds little that is new.
-MOST_PATCHES, MOST_IF_PASSED = 64, 16
+UNUSUAL_HEAT = 0.3  # A lesson adds as many centres as it has patches with more heat than this.
+# The fewest and the most patches that a lesson adds. One that passed holds little that is new.
+PATCHES, PATCHES_IF_PASSED = (16, 64), (4, 16)
 UNUSUAL_Z = 1.0
 # Lessons with more false rejects than this share were picked, and are no fair sample of the line.
 FAIR_SHARE = 0.1
@@ -32,19 +34,26 @@ class Reading:
 
     lesson: GoodLesson
     record: Record
-    z_scores: dict[str, float]
+    odd_for: set[str]  # The heads that find it unusual.
     surroundings: float
 
     @classmethod
     def of(cls, model: Model, result: Inspection, seen_before: bool) -> Reading:
         spec, output = model.spec, result.output
         arrays, heat = output.arrays, spec.fusion.heat(result.maps, spec.network.scorers)
-        most = MOST_IF_PASSED if result.verdict == "pass" else MOST_PATCHES
+        fewest, most = PATCHES_IF_PASSED if result.verdict == "pass" else PATCHES
+
+        scorers = spec.network.scorers.items()
+        local = [result.maps[n] for n, head in scorers if head.local and n != TaughtHead.name]
 
         def unusual(features: np.ndarray) -> Tensor:
-            own = cv2.resize(heat, features.shape[1::-1], interpolation=cv2.INTER_AREA).ravel()
-            chosen = np.argsort(-own)[: np.clip((own > UNUSUAL_HEAT).sum(), 4, most)]
-            return torch.from_numpy(features).flatten(0, 1)[chosen]
+            def per_patch(values: np.ndarray) -> np.ndarray:
+                return cv2.resize(values, features.shape[1::-1], interpolation=cv2.INTER_AREA)
+
+            # The worst patches of each head, since any one head can reject the part.
+            ranks = np.min([np.argsort(np.argsort(-per_patch(m), None)) for m in local], 0)
+            count = np.clip((per_patch(heat) > UNUSUAL_HEAT).sum(), fewest, most)
+            return torch.from_numpy(features).flatten(0, 1)[np.argsort(ranks)[:count]]
 
         features = Features.of(output, {}, model.evidence["cells"].shape[1])
         own = {
@@ -59,11 +68,13 @@ class Reading:
         small = output.rows * output.columns <= MAP_PATCHES // model.training_images
         maps = {name: arrays[name] for name in scores if small}
         record = Record(scores, maps, output.view, output.size, not seen_before, features)
-        return cls(lesson, record, spec.fusion.standardise(scores), output.surroundings_peak)
+        least = UNUSUAL_Z if result.verdict == "pass" else 0
+        odd_for = {head for head, z in spec.fusion.standardise(scores).items() if z > least}
+        return cls(lesson, record, odd_for, output.surroundings_peak)
 
 
 def _learnt_by(head: Head, readings: Sequence[Reading]) -> list[GoodLesson]:
-    return [r.lesson for r in readings if head.learns_usual or r.z_scores[head.name] > UNUSUAL_Z]
+    return [r.lesson for r in readings if head.learns_usual or head.name in r.odd_for]
 
 
 def with_good_lessons(model: Model, readings: Sequence[Reading]) -> Model:
@@ -90,11 +101,25 @@ def with_good_lessons(model: Model, readings: Sequence[Reading]) -> Model:
     sizes = {name: size for head in detector.each_head() for name, size in head.sizes().items()}
     spec, config = model.spec, detector.config
     spec = replace(spec, network=replace(config, heads=replace(config.heads, **sizes)))
+    # Lessons lower some heads more than others. Each must keep its say.
+    spec = replace(spec, fusion=_measured_again(spec.fusion, records))
     objects = max(reading.surroundings for reading in readings)
     if objects and (locator := spec.tiling.locator):
         spec = replace(spec, tiling=replace(spec.tiling, locator=locator.allowing(objects)))
     taught = replace(model, spec=spec, weights=detector.state_dict())
     return _with_records(taught, records).calibrated(spec.seam)
+
+
+def _measured_again(fusion: Fusion, records: Sequence[Record]) -> Fusion:
+    counted = [row for row in records if row.counts]
+    medians = [
+        fusion.floors | {name: float(np.median(values)) for name, values in row.maps.items()}
+        for row in counted
+    ]
+    measured = Fusion.measure(fusion.recipe, [row.scores for row in counted], medians)
+    # The stored map of the taught head is 0 apart from its unusual patches.
+    kept = {name: floor for name, floor in fusion.floors.items() if name == TaughtHead.name}
+    return replace(measured, floors=measured.floors | kept)
 
 
 def _with_records(model: Model, records: Sequence[Record]) -> Model:

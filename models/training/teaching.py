@@ -61,7 +61,8 @@ def teach(
         )
 
     reader, readings, defects = Inspector(model, device, with_features=True), [], {}
-    wanted = [n for n, lesson in enumerate(lessons) if lesson.bad or n >= len(old)]
+    relearn = any(lesson.bad for lesson in new)  # The taught heads learn all defects together.
+    wanted = [n for n, lesson in enumerate(lessons) if n >= len(old) or (relearn and lesson.bad)]
     for n in progress(wanted, "Reading lessons", len(wanted)):
         lesson = lessons[n]
         with naming(lesson.name):

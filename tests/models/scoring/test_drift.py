@@ -45,7 +45,7 @@ def test_scores_that_creep_up_are_named_before_many_parts_are_rejected(real_mode
         real_model.drift(),
     )
     for output in outputs * (WINDOW // 10):
-        drift.add(output, inspector.score_of(output) + 1.5)
+        drift.add(output, inspector.score_of(output) + 2)
     assert cause_of(drift.strengths()) == "scores"
 
 

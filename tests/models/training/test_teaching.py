@@ -41,15 +41,16 @@ def test_good_lessons_clear_their_like_and_defects_are_still_found(real_model, t
 def test_a_batch_of_good_parts_calibrates_again_and_the_rate_holds(good_files, tiny_backbone):
     model = fit_tiny(good_files[:12], tiny_backbone, Rules(0.1)).model
     taught, _ = teach(model, good_lessons(map(good, range(100, 160))))
-    before, after = (np.array(m.held_out_scores()[:12]) for m in (model, taught))
-    assert (after <= before + 1e-3).all() and after.mean() < before.mean()
+    before, after = (m.evidence["score_novelty"][:12] for m in (model, taught))
+    assert after.mean() < 0.95 * before.mean()
     assert len(taught.spec.calibration.scores) > 60
     assert 3 <= verdicts(taught, map(good, range(200, 300))).count("reject") <= 20
 
 
 def test_picked_false_rejects_do_not_raise_the_threshold(tiny_model):
     taught, _ = teach(tiny_model, good_lessons([stained(0), *map(good, range(1, 21))]))
-    assert len(taught.spec.calibration.scores) == 40 + 20
+    stain, *others = (record.counts for record in taught.records[40:])
+    assert not stain and sum(others) >= 18
     assert taught.spec.threshold < tiny_model.spec.threshold + 1
 
 
