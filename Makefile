@@ -10,15 +10,17 @@ demo: install
 	$(BIN)/gyroscan demo
 
 # The tests run in two groups, side by side on one thread each, which is faster than in turn.
-SLOW := tests/models/training/test_screening.py
+# The first has every test that needs the default model, so that it is fitted only once.
+DEMO := tests/service/cli/test_demo.py
+SLOW := $(addprefix tests/models/training/test_,screening.py fitting.py paper.py)
 test: lint programs
 	OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 $(MAKE) --jobs 2 --output-sync test-models test-service
 
 test-models:
-	$(BIN)/pytest tests/models --ignore $(SLOW)
+	$(BIN)/pytest tests/models $(DEMO) $(addprefix --ignore ,$(SLOW))
 
 test-service:
-	$(BIN)/pytest $(SLOW) tests/service tests/deploy $(wildcard tests/test_*.py)
+	$(BIN)/pytest $(SLOW) tests/service tests/deploy $(wildcard tests/test_*.py) --ignore $(DEMO)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -8,6 +8,8 @@ include:
   - /LICENSE
 exclude:
   - __pycache__/
+docker:
+  base_image: python:3.15-slim-trixie  # BentoML has no image of its own for Python 3.15.
 envs:
   - name: BENTOML_DO_NOT_TRACK
     value: "true"

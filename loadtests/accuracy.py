@@ -8,7 +8,7 @@ into the training folder. A peer that is already in results/accuracy.json is not
 import argparse
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -66,15 +66,19 @@ DISTURBANCES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 @contextmanager
-def backbone_remembering(memory: dict[Any, Any]) -> Iterator[None]:
+def backbone_remembering(memory: MutableMapping[Any, Any]) -> Iterator[None]:
     """Runs on one set show the frozen backbone the same pixels many times over."""
     forward = DinoV2.forward
 
+    def one(backbone: DinoV2, pixels: torch.Tensor) -> Any:
+        digest = hashlib.sha256(pixels.cpu().numpy()).digest()
+        key = backbone.config, backbone.dtype, backbone.device, pixels.shape, digest
+        if (found := memory.get(key)) is None:
+            found = memory[key] = forward(backbone, pixels[None])
+        return found
+
     def remembering(backbone: DinoV2, pixels: torch.Tensor) -> Any:
-        key = backbone.config, pixels.shape, hashlib.sha256(pixels.cpu().numpy()).digest()
-        if key not in memory:
-            memory[key] = forward(backbone, pixels)
-        return memory[key]
+        return tuple(map(torch.cat, zip(*(one(backbone, tile) for tile in pixels), strict=True)))
 
     with patch.object(DinoV2, "forward", remembering):
         yield

@@ -19,8 +19,10 @@ from models.inspector import Inspector
 from models.scoring.drift import cause_of
 from models.scoring.output import NetworkOutput
 from models.storage.model import Model
+from models.training.rounding import RoundingRunner, needs_float32
 from service.engine.loaded_model import DRIFT_EVERY
 
+ROUNDED_IMAGES = 30
 POOL = 20  # Images from which a disturbed stream is drawn.
 DRIFTING = [*COMPARED, "mvtec_capsule"]
 
@@ -129,5 +131,17 @@ def products(data: Path) -> None:
         record("station", ["products", name], row)
 
 
+def rounding(data: Path) -> None:
+    """The largest difference between bfloat16 and float32, divided by 1 + |score|."""
+    for name in [*DRIFTING, "mvtec_screw", "casting_impeller"]:
+        model = fitted(data / name)
+        files = image_files(data / name / "test" / "good")[:ROUNDED_IMAGES]
+        exact, rounded = (Inspector(model, "cpu", exact=True) for _ in range(2))
+        rounded.runner = RoundingRunner(model)
+        a, b = (np.array([r.score for r in one.inspect_files(files)]) for one in (exact, rounded))
+        row = {"images": len(files), "float32": needs_float32(model)}
+        record("station", ["rounding", name], row | {"most": max(abs(a - b) / (1 + abs(a)))})
+
+
 if __name__ == "__main__":
-    run_sections(__doc__, drift, products, timing)
+    run_sections(__doc__, drift, products, rounding, timing)

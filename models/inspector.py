@@ -92,7 +92,7 @@ class Inspector:
         for _ in range(SPECK_ROUNDS if spec.own_areas else 1):
             if (zones := speck_zones(result.mask, output, least, spec.own_areas)) is None:
                 break
-            maps = hide_zones(result.maps, zones, output, spec.network, spec.fusion)
+            maps: Maps = hide_zones(result.maps, zones, output, spec.network, spec.fusion)
             if spec.own_areas:
                 maps = without_spill(result.maps, maps, spec.network, spec.fusion)
             result = self._decide(output, maps, result.reason)

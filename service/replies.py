@@ -1,12 +1,14 @@
 """The replies, as the OpenAPI document and `gyroscan score --json` give them."""
 
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import BaseModel, Field
 
 from models.scoring.result import Inspection, Verdict
-lazy from models.images import locator
-lazy from models.scoring import masks
+
+if TYPE_CHECKING:
+    from models.images import locator
+    from models.scoring import masks
 
 LONGEST_PART_ID = 200
 

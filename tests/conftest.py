@@ -1,11 +1,14 @@
 import os
 import shutil
 import sys
+from dataclasses import replace
 
 import pytest
+from cachetools import LRUCache
 from hypothesis import settings
 
 import service  # noqa: F401  Turns usage reports off before anything imports BentoML.
+from loadtests.accuracy import backbone_remembering
 from loadtests.rig import RedisServer
 from models.images.synthetic import flange
 from models.inspector import Inspector
@@ -15,7 +18,7 @@ from models.training.presets import PRESETS
 from service.cli import main
 from service.launch import served
 from service.store import Store
-from tests.support import NARROW_PAPER, fit_tiny, require, write_images, write_tiny_backbone
+from tests.support import NARROW_PAPER, TINY, fit_tiny, require, write_images, write_tiny_backbone
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -28,6 +31,18 @@ def _own_environment(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("GYROSCAN_")]:
             patch.delenv(name)
         patch.setenv("BENTOML_HOME", str(tmp_path_factory.mktemp("unused-home")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def features():
+    return LRUCache(500)
+
+
+@pytest.fixture(scope="module")
+def remembering(features):
+    """For tests that show the pretrained backbone the same images many times. It saves minutes."""
+    with backbone_remembering(features):
         yield
 
 
@@ -52,9 +67,10 @@ def tiny_inspector(tiny_model):
 
 
 @pytest.fixture(scope="session")
-def real_model(good_files):
+def real_model(good_files, features):
     """The default preset on the pretrained backbone, which this downloads."""
-    return fit(good_files, PRESETS["balanced"], Rules()).model
+    with backbone_remembering(features):
+        return fit(good_files, PRESETS["balanced"], Rules()).model
 
 
 @pytest.fixture(scope="session")
@@ -109,4 +125,5 @@ def run(home, monkeypatch, capsys):
 
     monkeypatch.setenv("BENTOML_HOME", str(home))
     monkeypatch.chdir(home.parent)
+    monkeypatch.setitem(PRESETS, "fast", replace(PRESETS["fast"], training=TINY.training))
     return call

@@ -31,8 +31,7 @@ _EXIF_TRANSPOSES = {
 Image.MAX_IMAGE_PIXELS = None  # Photo has its own limit, with a better message.
 # The decoders warn only about metadata, or about files that we refuse with our own message.
 warnings.filterwarnings("ignore", module=r"PIL\.|tifffile")
-for _library in ("tifffile", "imagecodecs"):
-    logging.getLogger(_library).disabled = True
+logging.getLogger("imagecodecs").disabled = True
 cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_FATAL)
 
 

@@ -1,11 +1,14 @@
 """Reads the one full-size page of a TIFF file, and checks that no strip is missing."""
 
 import io
+import logging
 import math
 from itertools import islice
+from typing import Any
 
 import cv2
 import numpy as np
+import tifffile
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffPage
 
 from models.errors import UnsupportedImage
@@ -62,6 +65,19 @@ def _main_page(file: TiffFile, data: bytes) -> TiffPage:
     if not full or any(_area(page) > _area(full[0]) for page in pages):
         raise UnsupportedImage("the TIFF holds only a reduced preview of its image")
     return full[0]
+
+
+class _StrictLog(logging.Logger):
+    """tifffile fills a short strip with black, and says so only in its log."""
+
+    def error(self, msg: object, *args: Any, **kwargs: Any) -> None:
+        if "padded" in str(msg):
+            raise ValueError("its strips end early")
+
+
+# Not a filter on its usual logger, which a program's log settings could switch off.
+_LOG = _StrictLog("tifffile", logging.CRITICAL)
+vars(tifffile.tifffile)["logger"] = lambda: _LOG
 
 
 def _area(page: TiffPage) -> int:

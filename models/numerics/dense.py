@@ -56,7 +56,8 @@ def pack(network: nn.Module) -> None:
     """Replaces every linear layer with a faster one that cannot be trained or saved."""
     if not _has_onednn():
         return
+    types = [torch.float32, *[torch.bfloat16] * has_fast_bfloat16()]
     for parent in list(network.modules()):
         for name, layer in parent.named_children():
-            if isinstance(layer, nn.Linear):
+            if isinstance(layer, nn.Linear) and layer.weight.dtype in types:
                 setattr(parent, name, _Packed(layer))

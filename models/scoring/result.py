@@ -1,11 +1,13 @@
 """The one result of an inspection. This file needs no torch, so that light programs can use it."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-lazy from models.heads.scorer import Maps
-lazy from models.scoring.masks import Mask
-lazy from models.scoring.output import NetworkOutput
+if TYPE_CHECKING:
+    from models.heads.scorer import Maps
+    from models.scoring.masks import Mask
+    from models.scoring.output import NetworkOutput
+
 
 Verdict = Literal["pass", "reject", "uninspectable"]
 

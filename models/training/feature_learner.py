@@ -1,5 +1,6 @@
 """Fits the heads on a frozen backbone."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -46,7 +47,8 @@ class FeatureLearner:
         self._training = training
 
     def train(self, images: np.ndarray) -> Trained:
-        with torch.no_grad(), self._device:  # New tensors and layers go to that device.
+        # New tensors and layers go to that device. On a CPU, this would only slow each call.
+        with torch.no_grad(), nullcontext() if self._device.type == "cpu" else self._device:
             detector = self._fitted(torch.as_tensor(images))
         weights = detector.state_dict() | self._weights
         return Trained(detector.config, {name: tensor.cpu() for name, tensor in weights.items()})

@@ -60,8 +60,9 @@ def needs_float32(model: Model) -> bool:
         exact, rounded = (
             spec.network.raw_scores(Frame(image, plan).read(r).arrays) for r in runners
         )
+        own = spec.fusion.fuse(exact)  # A higher score has a larger error, and may have one.
         for record in records:  # How much a head's error counts depends on the other heads.
             changed = {n: value + rounded[n] - exact[n] for n, value in record.scores.items()}
             score = spec.fusion.fuse(record.scores)
-            errors.append((spec.fusion.fuse(changed) - score) / (1 + abs(score)))
+            errors.append((spec.fusion.fuse(changed) - score) / (1 + max(abs(score), own)))
     return bool(DEVIATIONS * np.sqrt(np.mean(np.square(errors))) > DEVICE_TOLERANCE)

@@ -89,7 +89,9 @@ def fit(
             keep_outliers=True,  # Rare normal structures are expected.
             progress=progress,
         )
-    model = replace(fitted.model, spec=replace(fitted.model.spec, microns_per_pixel=microns))
+    # Tissue that is unlike the normal kind is a finding, and not a wrong product.
+    spec = replace(fitted.model.spec, microns_per_pixel=microns, likeness=None, handedness=None)
+    model = replace(fitted.model, spec=spec)
     if earlier:
         model = with_earlier_work(model, earlier, False, load_settings().device)
     keep(name, replace(fitted, model=model), len(files), change="slide fit")

@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
-from loadtests.accuracy import DISTURBANCES
+from loadtests.accuracy import DISTURBANCES, backbone_remembering
 from models.analysis.evaluation import image_auroc
 from models.detectors.base import frame_shares
 from models.heads.training_set import Training
@@ -23,7 +23,7 @@ from models.storage.model import Model
 from models.training.fit import fit
 from models.training.presets import PRESETS
 from models.training.rounding import RoundingRunner
-from tests.support import DATA, decode, encode, good, needs_data, stained, write_images
+from tests.support import DATA, TINY, decode, encode, good, needs_data, stained, write_images
 
 GREY = flange(700, scratched=True)[..., 1]
 
@@ -41,11 +41,12 @@ def strip(seed):
 
 
 @pytest.fixture(scope="module")
-def tiled(tmp_path_factory):
+def tiled(tmp_path_factory, features):
     files = write_images(tmp_path_factory.mktemp("strips"), map(strip, range(12)))
     fast = PRESETS["fast"]
-    preset = replace(fast, tiling=replace(fast.tiling, smallest_defect=10))
-    return Inspector(fit(files, preset, Rules()).model, "cpu")
+    preset = replace(fast, tiling=replace(fast.tiling, smallest_defect=10), training=TINY.training)
+    with backbone_remembering(features):
+        return Inspector(fit(files, preset, Rules()).model, "cpu")
 
 
 def test_good_parts_pass_and_scratched_ones_do_not(inspector):
@@ -70,11 +71,12 @@ def test_ordinary_variation_passes_and_hides_no_scratch(inspector, change):
 
 
 @needs_data
-def test_the_default_finds_small_defects_on_real_screws_at_any_angle():
+def test_the_default_finds_small_defects_on_real_screws_at_any_angle(features):
     """With few images and patches, to be quick."""
     root = DATA / "mvtec_screw"
     preset = replace(PRESETS["balanced"], budget=None, training=Training(vae_steps=100))
-    model = fit(image_files(root / "train")[::5], preset, Rules()).model
+    with backbone_remembering(features):
+        model = fit(image_files(root / "train")[::5], preset, Rules()).model
     items, inspector = labelled_set(root), Inspector(model, "cpu", exact=True)
     scores = [result.score for result in inspector.inspect_files([item.file for item in items])]
     assert image_auroc(scores, (item.defective for item in items)) > 0.93

@@ -121,8 +121,8 @@ def test_damage_is_refused_by_name(store, name):
 
 def test_a_newer_format_is_refused_by_name(store):
     version = store.find("flange")
-    (version.folder / checkpoint.MANIFEST).write_text(json.dumps({"format": 4}))
-    with pytest.raises(BadModel, match=f"{version} has format 4.*upgrade"):
+    (version.folder / checkpoint.MANIFEST).write_text(json.dumps({"format": 99}))
+    with pytest.raises(BadModel, match=f"{version} has format 99.*upgrade"):
         version.load()
 
 

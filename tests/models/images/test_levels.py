@@ -1,5 +1,7 @@
 """16-bit cameras: the range that is learnt from their images."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -15,7 +17,7 @@ from models.storage.model import Model
 from models.training.fit import fit
 from models.training.presets import PRESETS
 from models.training.survey import survey
-from tests.support import encode, write_images
+from tests.support import TINY, encode, write_images
 
 GREY = flange(0)[..., 1]
 
@@ -39,7 +41,7 @@ def stuck(counts):
 
 def test_a_thermal_camera_keeps_its_contrast(tmp_path):
     files = write_images(tmp_path / "good", (stuck(thermal(seed)) for seed in range(16)))
-    fit(files, PRESETS["fast"], Rules()).model.save(tmp_path)
+    fit(files, replace(PRESETS["fast"], training=TINY.training), Rules()).model.save(tmp_path)
     inspector = Inspector(Model.load(tmp_path, "it"), "cpu")
     inspector.self_test()
     pixels = Photo(encode(thermal(99))).decode(inspector.spec.levels)

@@ -71,6 +71,8 @@ def test_very_uniform_parts_are_not_scored_in_bfloat16(real_model, monkeypatch):
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7, 16, 33])
 def test_a_warm_batch_gives_the_scores_of_lone_cold_frames(real_model, warm, device, size):
+    if size > 2 * warm.runner.max_batch:
+        pytest.skip("a smaller size fills this runner's batches already")
     cold = Inspector(real_model, device)
     scores(warm, IMAGES[::-1][: warm.runner.max_batch])  # Leaves other pixels in any padding.
     alone = [cold.inspect(image).score for image in IMAGES[:size]]

@@ -8,6 +8,8 @@ from models.inspector import Inspector
 from models.scoring.drift import WINDOW, cause_of
 from tests.support import fit_tiny, good, stained, tissue
 
+pytestmark = pytest.mark.usefixtures("remembering")
+
 
 @pytest.fixture(scope="module")
 def inspector(real_model):

@@ -141,7 +141,8 @@ def test_the_detail_head_maps_a_tiled_frame_at_twice_the_resolution(good_files, 
     detail = result.output.arrays["detail"]
     assert (detail.shape, result.output.arrays["flaw"].shape) == ((28, 28), (14, 14))
     row, column = np.unravel_index(detail.argmax(), detail.shape)
-    assert 7 <= row <= 11 and 17 <= column <= 21
+    x, y = result.output.view.matrix((28, 28), (384, 384), (384, 384)) @ (column, row, 1)
+    assert abs(x - 265) < 25 + 6 and abs(y - 125) < 25 + 6  # The stain, and half a patch.
     assert result.verdict == "reject" and result.mask.pixels()[125, 265]
 
 

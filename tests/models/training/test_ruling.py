@@ -26,6 +26,8 @@ from tests.support import (
     zone_rules,
 )
 
+pytestmark = pytest.mark.usefixtures("remembering")
+
 CORNER = np.s_[:85, :110]
 
 

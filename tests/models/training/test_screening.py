@@ -16,6 +16,8 @@ from models.training.fit import fit
 from models.training.presets import PRESETS
 from tests.support import DATA, TINY, good, needs_data, stained, write_images
 
+pytestmark = pytest.mark.usefixtures("remembering")
+
 
 def quick_fit(files, **options):
     """On the pretrained backbone: random features cannot tell which images are odd."""
@@ -79,7 +81,7 @@ def test_if_too_few_are_left_the_defect_is_named(tmp_path, good_files):
 def test_broken_bottles_among_good_ones(goods, bads):
     root = DATA / "mvtec_bottle"
     bad = image_files(root / "test" / "broken_large")[:bads]
-    fitted = fit([*image_files(root / "train")[:goods], *bad], PRESETS["fast"], Rules())
+    fitted = quick_fit([*image_files(root / "train")[:goods], *bad])
     assert set(bad) <= set(fitted.suspects)
     unseen = [file for file in image_files(root / "test") if file not in bad]
     results = Inspector(fitted.model, "cpu").inspect_files(unseen)

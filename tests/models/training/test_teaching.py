@@ -15,6 +15,8 @@ from models.storage.model import Model
 from models.training.teaching import teach
 from tests.support import encode, fit_tiny, good, jpeg, stained, stamped, verdicts, zone_rules
 
+pytestmark = pytest.mark.usefixtures("remembering")
+
 PIT = cv2.circle(np.zeros((384, 384), np.uint8), (192, 275), 3, 1, -1)
 
 

@@ -188,13 +188,6 @@ def test_serve_without_models_says_so(tmp_path):
     assert done.returncode == 1 and "holds no models" in done.stderr
 
 
-def test_the_demo_passes_one_part_and_rejects_the_other(tmp_path):
-    output = gyroscan("demo", "--out", tmp_path / "out", home=tmp_path).stdout
-    assert "good-part.jpg: pass" in output and "scratched-part.jpg: reject" in output
-    assert Image.open(tmp_path / "out" / "scratched-overlay.png").size == (384, 384)
-    assert not list(tmp_path.glob("models/*"))
-
-
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_installed_it_works_in_a_folder_with_its_own_packages(
     way, good_files, tiny_backbone, tmp_path
