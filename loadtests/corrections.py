@@ -26,7 +26,7 @@ LESSONS, DRAWS = 10, 3
 LESSON_SETS = ["mvtec_screw", "mvtec_capsule", *COMPARED]  # visa_fryum has too few escapes.
 FEWEST_ESCAPES = 15  # With fewer, almost none would remain to be judged.
 FEW_IMAGES = 16, 32, 100
-FEW_IMAGE_SETS = ["pcb_tiles", "road_cracks", "magnetic_tile", "casting_impeller"]
+FEW_IMAGE_SETS = ["pcb_tiles", "road_cracks", "magnetic_tile"]
 ZONE_IMAGES, MARKED_IMAGES = 80, 20
 ZONES = {
     "casting_impeller": "background",

@@ -47,6 +47,11 @@ class GridHead(FrameHead):
     def after_lessons(
         self, values: Tensor, features: FrameFeatures, lessons: Sequence[GoodLesson]
     ) -> Tensor:
-        taught = self.svdd.embed(torch.cat([self.select(lesson.frame) for lesson in lessons]))
-        distances = self.svdd.space.distance(self.svdd.embed(self.select(features)), taught)
-        return values.minimum(distances.amin(0).view_as(values))
+        return values.minimum(self.distances(features, [lesson.frame for lesson in lessons]))
+
+    def distances(self, frame: FrameFeatures, others: Sequence[FrameFeatures]) -> Tensor:
+        """The map of one frame, if the `others` were the only centres."""
+        svdd = self.svdd
+        centres = svdd.embed(torch.cat([self.select(other) for other in others]))
+        distances = svdd.space.distance(svdd.embed(self.select(frame)), centres)
+        return distances.amin(0).view(svdd.side, svdd.side)

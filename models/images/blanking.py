@@ -4,7 +4,7 @@ So nothing in a zone can change a score, and the heads still see a complete, goo
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import cv2
@@ -20,6 +20,8 @@ from models.images.zones import Zones
 COARSE = (128, 128)  # Views are compared, and their light is matched, at this size.
 MOST_PIXELS = 1024 * 1024  # Of a sample's view.
 SMOOTHING_ROUNDS = 4
+REFINEMENTS = 4
+THIN_MARK = 9  # A median of this many small pixels removes lines, and leaves most parts.
 GROW = np.ones((3, 3), np.uint8)  # Resizing smears a mark by about one pixel.
 
 
@@ -55,27 +57,54 @@ class Blanking:
     def locate(self, locator: Locator, reduced: np.ndarray, frame: Size) -> Located:
         """The zones follow the part, but a mark in them can mislead the locator.
 
-        So the part is found roughly first, and then again with the zones blanked.
+        So the part is found roughly first, and then again without the marks in the zones. If those
+        two disagree, other first guesses are tried, and the pose that fits best wins.
         """
-        rough = locator.find(foreground.smoothed(reduced), *frame)
-        tries = []
-        for guess in (rough.view, locator.usual_view(*frame)):
-            blanked = self._blank_frame(reduced, guess, frame)
-            found = locator.find(foreground.smoothed(blanked), *frame)
-            free = self.zones.in_frame(found.view, frame, found.surroundings.shape[::-1]) == 0
-            tries.append(found := replace(found, surroundings=found.surroundings * free))
-            if found.pose and not found.surroundings.any():
-                return found
-        return next((found for found in tries if found.pose), tries[0])
 
-    def _blank_frame(self, reduced: np.ndarray, view: View, frame: Size) -> np.ndarray:
+        def find(pixels: np.ndarray) -> Located:
+            return locator.find(foreground.smoothed(pixels), *frame)
+
+        def guesses() -> Iterator[View]:
+            yield find(reduced).view
+            yield find(cv2.medianBlur(reduced, THIN_MARK)).view
+            yield locator.usual_view(*frame)
+
+        def unmarked(view: View) -> tuple[np.ndarray, float]:
+            return self._without_marks(reduced, view, frame, locator.clutter[0])
+
+        tries: list[Located] = []
+        pixel = foreground.scale_for(*frame)
+        for first in guesses():
+            view = first
+            for _ in range(REFINEMENTS):
+                found = find(unmarked(view)[0])
+                moved, view = view.distance_to(found.view), found.view
+                if moved < pixel / 2:
+                    break
+            free = self.zones.in_frame(view, frame, found.surroundings.shape[::-1]) == 0
+            tries.append(replace(found, surroundings=found.surroundings * free))
+            if len(tries) == 1 and found.pose and first.distance_to(view) < pixel:
+                return tries[0]
+        return min(tries, key=lambda one: (not one.pose, unmarked(one.view)[1]))
+
+    def _without_marks(
+        self, reduced: np.ndarray, view: View, frame: Size, contrast: float
+    ) -> tuple[np.ndarray, float]:
+        """Also gives how much the frame differs from a good one with this view, outside the zones.
+
+        Only marks above this contrast are painted over. Other shadows would move the pose a little.
+        """
         raster, sample = (reduced.shape[1], reduced.shape[0]), self.samples[0]
         inside = self.zones.in_frame(view, frame, raster) > 0
+        if inside.all():
+            return reduced, math.inf
         good = sample.view.carry(sample.reduced, sample.frame, view, frame, raster)
+        change = reduced.astype(np.float32) - good
         # The median, since the light matters here, and not how this part differs from that one.
-        outside = reduced[~inside].astype(np.float32) - good[~inside]
-        light = np.median(outside, 0) if len(outside) else 0
-        return np.where(inside[..., None], good + light, reduced)
+        light = np.median(change[~inside], 0)
+        change = np.sqrt(np.square(change - light).mean(2))
+        marks = inside & (cv2.dilate((inside & (change > contrast)).view(np.uint8), GROW) > 0)
+        return np.where(marks[..., None], good + light, reduced), float(change[~inside].mean())
 
     def blank(self, upright: np.ndarray, view: View, frame: Size) -> tuple[np.ndarray, np.ndarray]:
         """The view in RGB with its zones painted over, and the zones as a raster of the view."""

@@ -23,6 +23,12 @@ class View:
     def whole(cls, width: int, height: int) -> View:
         return cls(width / 2, height / 2, width, height)
 
+    def distance_to(self, other: View) -> float:
+        """About how far a corner moves, from this view to one of the same size."""
+        turn = math.radians(abs((other.angle - self.angle + 180) % 360 - 180))
+        radius = math.hypot(self.width, self.height) / 2
+        return math.hypot(other.x - self.x, other.y - self.y) + turn * radius
+
     def matrix(self, size: Size, frame: Size, frame_raster: Size) -> np.ndarray:
         """Maps pixel indices in a raster of the view to those in a raster of the frame."""
         shrink = np.divide(frame_raster, frame)

@@ -1,5 +1,7 @@
 """Where the ignored zones lie in a frame. Those on or around a located part move with it."""
 
+from functools import lru_cache
+
 import cv2
 import numpy as np
 
@@ -25,19 +27,19 @@ class Zones:
         if anchor and self._part is not None:
             part = anchor.paste(self._part, frame, (painted.shape[1], painted.shape[0])) > 0
             self._following = painted * _touching_or_around(painted > 0, part)
-        self._fixed = painted - self._following
-
-    @property
-    def follow(self) -> bool:
-        return bool(self._following.any())
+        self._fixed, self.follow = painted - self._following, bool(self._following.any())
+        both = self._fixed, self._following
+        self._resized = lru_cache(maxsize=8)(
+            lambda size: [cv2.resize(one, size, interpolation=cv2.INTER_AREA) for one in both]
+        )
 
     def in_frame(self, view: View, frame: Size, raster: Size) -> np.ndarray:
         """A raster of a frame that has this view: how much of each pixel the zones cover."""
-        cover = cv2.resize(self._fixed, raster, interpolation=cv2.INTER_AREA)
-        if self._part is not None:  # A part that moves under a fixed zone must still be inspected.
-            cover *= 1 - view.paste(self._part, frame, raster)
+        cover, painted = self._resized(raster)
+        # A part that moves under a fixed zone must still be inspected.
+        if self._part is not None and cover.any():
+            cover = cover * (1 - view.paste(self._part, frame, raster))
         if self._anchor and self.follow:
-            painted = cv2.resize(self._following, raster, interpolation=cv2.INTER_AREA)
             cover = np.maximum(cover, self._anchor.carry(painted, self._frame, view, frame, raster))
         return cover
 

@@ -78,21 +78,17 @@ class Spec:
         return self.calibration.threshold(self.rules.false_reject_rate)
 
     def outside_zones(self, maps: Maps, zones: np.ndarray, seam: Seam) -> Maps:
-        """The maps with a usual value in the zones, which are given as a raster of the view.
+        """The maps, lowered to a usual value in the zones, which are a raster of the view.
 
         The heads that see the whole frame need no change: they saw it with the zones painted over.
         """
-        scorers = self.network.scorers
+        scorers, hidden = self.network.scorers, dict(maps)
         usual = {name: self.fusion.floors[name] for name in scorers if scorers[name].local}
         usual |= dict.fromkeys(self.network.pixel_maps, 0.0)
-        return {
-            **maps,
-            **{
-                n: np.where(seam.ignored(zones, maps[n].shape), v, maps[n])
-                for n, v in usual.items()
-                if n in maps
-            },
-        }
+        for name in usual.keys() & maps.keys():
+            ignored = seam.ignored(zones, maps[name].shape)
+            hidden[name] = np.where(ignored, maps[name].clip(max=usual[name]), maps[name])
+        return hidden
 
     def pixel_size(self, width: int, height: int) -> float:
         """The side of one pixel of a frame of this size, in pixels of the training images.

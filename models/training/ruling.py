@@ -5,20 +5,23 @@ from collections.abc import Iterator
 
 import cv2
 import numpy as np
+import torch
 
 from models.errors import GyroscanError
+from models.heads.base import FrameFeatures
+from models.heads.layout import LayoutHead
 from models.images import foreground
 from models.images.blanking import Blanking
 from models.images.disturbances import unfamiliar
 from models.images.encoding import as_text
 from models.images.photo import Photo
 from models.inspector import Inspector
+from models.runners.base import Arrays
 from models.scoring.frames import Frame
-from models.scoring.output import NetworkOutput
 from models.scoring.rules import SEAM_MARGINS, Rules, Seam, require_shape
 from models.storage.model import Model, Spec
 
-HARMLESS_RISE = 0.3  # Of the threshold.
+HARMLESS_RISE = 0.2  # Of the threshold.
 SEAM_QUANTILE = 0.75  # The highest scores set the threshold, so the mean seam would be too little.
 MOST_IGNORED = 0.95
 
@@ -41,6 +44,7 @@ def anchor_from(photo: Photo, spec: Spec) -> str | None:
     return as_text(reduced)
 
 
+@torch.no_grad()
 def _narrowest_seam(model: Model, device: str) -> Seam:
     """On a plain surface, the paint joins the frame unseen. In a pattern, it breaks the lines.
 
@@ -48,7 +52,7 @@ def _narrowest_seam(model: Model, device: str) -> Seam:
     grows until the threshold is as low as it was without zones, or hardly falls any more.
     """
     spec, pairs = model.spec, list(_plain_and_painted(model, device))
-    zones = pairs[0][1].arrays["zones"]
+    zones = pairs[0][1]["zones"]
     part = spec.tiling.locator.usual_cover() if spec.tiling.locator else np.ones_like(zones)
     if np.average(cv2.resize(zones, part.shape[::-1]), weights=part) > MOST_IGNORED:
         raise GyroscanError("the zones would hide the whole part: paint only the zones white")
@@ -56,8 +60,8 @@ def _narrowest_seam(model: Model, device: str) -> Seam:
     def measured(margin: int) -> Seam:
         changes = defaultdict(list)
         for pair in pairs:
-            zones = pair[1].arrays["zones"]
-            outside = (spec.outside_zones(output.arrays, zones, Seam(margin)) for output in pair)
+            zones = pair[1]["zones"]
+            outside = (spec.outside_zones(maps, zones, Seam(margin)) for maps in pair)
             plain, painted = map(spec.network.raw_scores, outside)
             for name in plain:
                 changes[name].append(max(painted[name], 0) ** 2 - max(plain[name], 0) ** 2)
@@ -69,14 +73,33 @@ def _narrowest_seam(model: Model, device: str) -> Seam:
 
     seams = [measured(margin) for margin in range(len(SEAM_MARGINS))]
     thresholds = np.array([threshold(seam) for seam in seams])
-    enough = max(threshold(None), thresholds.min()) + HARMLESS_RISE
+    enough = max(threshold(None), thresholds.min() + HARMLESS_RISE)
     return seams[int(np.argmax(thresholds <= enough))]
 
 
-def _plain_and_painted(model: Model, device: str) -> Iterator[list[NetworkOutput]]:
-    inspector = Inspector(model, device)
-    assert inspector.blanking
-    zones, samples = inspector.blanking.zones, inspector.blanking.samples
+def _plain_and_painted(model: Model, device: str) -> Iterator[list[Arrays]]:
+    inspector = Inspector(model, device, with_features=True)
+    blanking = inspector.blanking
+    assert blanking
+    layout = dict(model.detector().named_modules()).get(f"heads.{LayoutHead.name}")
+    frames = {
+        row: FrameFeatures.of(kept.grid, kept.token)
+        for row, record in enumerate(model.records)
+        if (kept := record.features) and kept.grid.any()
+    }
+
+    def maps(frame: Frame, row: int) -> Arrays:
+        arrays = frame.read(inspector.runner).arrays
+        if frames and isinstance(layout, LayoutHead):  # It has a centre at this very image.
+            own = FrameFeatures.of(arrays["grid"], arrays["token"])
+            others = [features for n, features in frames.items() if n != row]
+            arrays[layout.name] = layout.distances(own, others).numpy()
+        return {name: values for name, values in arrays.items() if "features" not in name}
+
+    samples, rows = blanking.samples, model.evidence["image_rows"]
     for n, (stored, plan) in enumerate(model.good_images()):
-        image, others = unfamiliar(stored), Blanking(zones, [*samples[:n], *samples[n + 1 :]])
-        yield [Frame(image, plan, blanking=one).read(inspector.runner) for one in (None, others)]
+        image, others = (
+            unfamiliar(stored),
+            Blanking(blanking.zones, [*samples[:n], *samples[n + 1 :]]),
+        )
+        yield [maps(Frame(image, plan, blanking=one), rows[n]) for one in (None, others)]
