@@ -67,6 +67,10 @@ def bad_lessons(data: Path) -> None:
                 lessons = [Lesson(i.name, i.file.read_bytes(), True, truth_of(i)) for i in taught]
                 after, rest = judged(teach(model, lessons)[0], items), bad.copy()
                 rest[chosen] = False
+                # With the threshold raised, if need be, until no more good parts stop than before.
+                cut = np.sort(after[0][~bad])[-1 - before[1][~bad].sum()]
+                equal = (rest & (~after[1] | (after[0] <= cut))).sum()
+                row["escapes_equal"] = row.get("escapes_equal", 0) + float(equal) / DRAWS
                 for when, (scores, stopped) in (("before", before), ("after", after)):
                     judged_rows = rest | ~bad
                     found = {

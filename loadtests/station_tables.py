@@ -15,19 +15,23 @@ def bad_lessons() -> str:
         return " → ".join(f"{factor * row[f'{key}_{when}']:.1f}" for when in ("before", "after"))
 
     found = STATION["bad_lessons"]
-    shares = {name: row["escapes_after"] / row["escapes_before"] for name, row in found.items()}
+    shares = {
+        name: [row[key] / row["escapes_before"] for key in ("escapes_after", "escapes_equal")]
+        for name, row in found.items()
+    }
     rows = [
         [
             name,
-            change(row, "escapes"),
-            f"{shares[name]:.0%}",
-            f"{change(row, 'false_rejects')} of {row['good']}",
             change(row, "auroc", 100),
+            f"{change(row, 'false_rejects')} of {row['good']}",
+            change(row, "escapes"),
+            *(f"{share:.0%}" for share in shares[name]),
         ]
         for name, row in found.items()
     ]
-    rows.append(["Mean", "", f"**{np.mean(list(shares.values())):.0%}**", "", ""])
-    return table(["Set", "Escapes", "Share left", "False rejects", "Image AUROC, %"], rows)
+    rows.append(["Mean", "", "", "", *(f"**{m:.0%}**" for m in np.mean([*shares.values()], 0))])
+    head = ["Set", "Image AUROC, %", "False rejects", "Escapes", "Share left"]
+    return table([*head, "With no more false rejects"], rows)
 
 
 def few_images() -> str:

@@ -1,13 +1,14 @@
 """Learns the taught heads from all known defects, and calibrates with those heads voting.
 
-They are not fitted to good images. So the stored features of good images can calibrate them.
+They need little of the good images. So the stored features of those can calibrate them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from models.detectors.features import FeatureConfig
 from models.heads.base import FrameFeatures, Head, HeadsConfig, TileFeatures
@@ -20,6 +21,7 @@ from models.scoring.calibration import location_and_spread
 from models.storage.held_out import Features, Record, record_arrays
 from models.storage.model import Model
 from models.training.defects import Defect
+from models.training.screening import FOLDS
 
 FEWEST_CANDIDATES = 32  # See `TaughtHead.score`.
 # The shared vote leads the others by up to this much, once there are so many lessons.
@@ -28,40 +30,48 @@ USEFUL_Z = 1.5  # It leads only if the lessons find each other better than this.
 
 
 def with_defects(model: Model, defects: Sequence[Defect]) -> Model:
-    spec, config = model.spec, model.spec.network
+    spec, config, records = model.spec, model.spec.network, model.records
     assert isinstance(config, FeatureConfig)
-    grids = torch.tensor(model.evidence["cell_grids"]).float()
-    aligned = config.heads.wholes and grids[0].any()  # Format 3 and earlier stored no grids.
+    good = {n: row.features for n, row in enumerate(records) if row.features}
+    # Format 3 and earlier stored no grids.
+    aligned = config.heads.wholes and all(kept.grid.any() for kept in good.values())
     sizes = replace(
         config.heads,
-        defects=len(defects) + 1,
+        defects=len(_examples(defects)) + 1,
         taught_candidates=max(FEWEST_CANDIDATES, *(2 * defect.rank for defect in defects)),
         layout_defects=len(defects) if aligned else 0,
     )
-    good = torch.tensor(model.evidence["cells"]).float()  # [frames, patches, features]
-    taught, white = TaughtHead(sizes, config.backbone), whitening(good.flatten(0, 1), 0.1)
-    left_out = []
-    for n, defect in enumerate(defects if len(defects) > 1 else ()):
-        taught.learn_defects([other.patches for other in (*defects[:n], *defects[n + 1 :])], white)
-        left_out.append(_score(taught, defect.features, {}, sizes)[0])
-    taught.learn_defects([defect.patches for defect in defects], white)
-    heads: list[Head] = [taught]
-    if sizes.layout_defects:
-        heads.append(layout := TaughtLayoutHead(sizes, config.backbone))
-        pairs = [(torch.tensor(d.features.grid), torch.tensor(d.grid_weights)) for d in defects]
-        layout.learn_defects(pairs, grids)
 
-    records, fusion, weights = model.records, spec.fusion, dict(model.weights)
-    held_out = np.array(model.held_out_scores())
-    for head in heads:
-        records = _with_scores(records, held_out, head, sizes)
+    def patch_head(seen: Sequence[Features]) -> TaughtHead:
+        head = TaughtHead(sizes, config.backbone)
+        patches = torch.tensor(np.concatenate([kept.patches for kept in seen]))
+        head.learn_defects(_examples(defects), whitening(patches, 0.1))
+        return head
+
+    def layout_head(seen: Sequence[Features]) -> TaughtLayoutHead:
+        head = TaughtLayoutHead(sizes, config.backbone)
+        pairs = [(torch.tensor(d.features.grid), torch.tensor(d.grid_weights)) for d in defects]
+        head.learn_defects(pairs, torch.tensor(np.array([kept.grid for kept in seen])).float())
+        return head
+
+    fusion, weights, held_out = spec.fusion, dict(model.weights), np.array(model.held_out_scores())
+    heads: list[Head] = []
+    for learn in (patch_head, layout_head)[: 2 if aligned else 1]:
+        heads.append(head := learn(list(good.values())))
+        # Whitening flatters the images that it was fitted on, so each is scored without its fold.
+        fold_of = {n: index % FOLDS for index, n in enumerate(good)}
+        folds = [learn([good[n] for n in good if fold_of[n] != fold]) for fold in range(FOLDS)]
+        scorers = {n: folds[fold] for n, fold in fold_of.items()}
+        records = _with_scores(records, held_out, scorers, sizes)
         scale = location_and_spread([row.scores[head.name] for row in records if row.counts])
-        floor = taught(TileFeatures(good)).values.median().item() if head.local else scale[0]
+        cells = TileFeatures(torch.tensor(model.evidence["cells"]).float())
+        floor = head(cells).values.median().item() if head.local else scale[0]
         scales, floors = fusion.scales | {head.name: scale}, fusion.floors | {head.name: floor}
         fusion = replace(fusion, scales=scales, floors=floors)
         weights |= head.state_dict(prefix=f"heads.{head.name}.")
 
-    sizes = replace(sizes, taught_offset=-_lead(left_out, *fusion.scales[taught.name]))
+    left_out = _left_out(patch_head(list(good.values())), defects, sizes)
+    sizes = replace(sizes, taught_offset=-_lead(left_out, *fusion.scales[TaughtHead.name]))
     names = tuple(dict.fromkeys([*config.head_names, *(head.name for head in heads)]))
     config = replace(config, heads=sizes, head_names=names)
     recipe = config.recipe
@@ -69,6 +79,20 @@ def with_defects(model: Model, defects: Sequence[Defect]) -> Model:
         recipe = recipe.without(silent)
     spec = replace(spec, network=config, fusion=replace(fusion, recipe=recipe))
     return _on_the_scale_of(model, Model(spec, weights, model.evidence | record_arrays(records)))
+
+
+def _examples(defects: Sequence[Defect]) -> list[Tensor]:
+    single = [row[None] for defect in defects if defect.by_heart for row in defect.patches]
+    return [*(defect.patches for defect in defects), *single]
+
+
+def _left_out(head: TaughtHead, defects: Sequence[Defect], sizes: HeadsConfig) -> list[float]:
+    """The score of each lesson, when the head has learnt only the others."""
+    scores = []
+    for n, defect in enumerate(defects if len(defects) > 1 else ()):
+        head.learn_defects(_examples([*defects[:n], *defects[n + 1 :]]), head.whiten.weight)
+        scores.append(_score(head, defect.features, {}, sizes)[0])
+    return scores
 
 
 def _lead(left_out: Sequence[float], mean: float, deviation: float) -> float:
@@ -93,19 +117,19 @@ def _score(head: Head, kept: Features, maps: Arrays, sizes: HeadsConfig) -> tupl
 
 
 def _with_scores(
-    records: Sequence[Record], held_out: np.ndarray, head: Head, sizes: HeadsConfig
+    records: Sequence[Record], held_out: np.ndarray, heads: Mapping[int, Head], sizes: HeadsConfig
 ) -> list[Record]:
     """A record without features takes the head's score of one that scores alike."""
     found = {
-        n: _score(head, row.features, row.maps, sizes)
+        n: _score(heads[n], row.features, row.maps, sizes)
         for n, row in enumerate(records)
         if row.features
     }
-    known = np.array(list(found))
+    known, name = np.array(list(found)), next(iter(heads.values())).name
     nearest = known[np.abs(held_out[:, None] - held_out[known]).argmin(1)]
     results = (found.get(n, (found[nearest[n]][0], row.maps)) for n, row in enumerate(records))
     return [
-        replace(row, scores=row.scores | {head.name: score}, maps=maps)
+        replace(row, scores=row.scores | {name: score}, maps=maps)
         for row, (score, maps) in zip(records, results, strict=True)
     ]
 

@@ -29,6 +29,7 @@ class Defect:
     area: np.ndarray  # Their pixels in the frame.
     features: Features  # Of the whole frame.
     grid_weights: np.ndarray  # [GRID, GRID]: where the defect lies.
+    by_heart: bool = False  # Each patch is an example too, since their mean was not enough.
 
     @classmethod
     def of(

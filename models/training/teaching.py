@@ -20,7 +20,7 @@ from models.training.defects import Defect
 from models.training.good_lessons import Reading, with_good_lessons
 
 MOST_BYTES = 256 * 2**20
-ROUNDS = 3  # A good lesson that the new threshold rejects is learnt again, more fully.
+ROUNDS = 3  # A lesson that still gets the wrong verdict is learnt again, more fully.
 
 
 @dataclass(frozen=True)
@@ -87,12 +87,13 @@ def teach(
         results = [
             inspector.inspect(one.image) for one in progress(lessons, "Checking", len(lessons))
         ]
-        found = zip(lessons, results, strict=True)
-        stopped = [one for one, result in found if not one.bad and result.verdict == "reject"]
-        if not stopped:
+        wrong = [n for n, one in enumerate(lessons) if one.bad == (results[n].verdict == "pass")]
+        if not wrong:
             break
+        defects |= {n: replace(defects[n], by_heart=True) for n in wrong if n in defects}
         reader = Inspector(taught, device, with_features=True)
-        readings = [Reading.of(taught, reader.inspect(one.image), True) for one in stopped]
+        stopped = (reader.inspect(lessons[n].image) for n in wrong if not lessons[n].bad)
+        readings = [Reading.of(taught, result, seen_before=True) for result in stopped]
     for lesson, result in zip(lessons, results, strict=True):
         _require_right(lesson, result)
     for n, defect in defects.items():

@@ -76,6 +76,15 @@ def test_one_missed_defect_teaches_its_like(real_model):
     assert taught.spec.calibration != real_model.spec.calibration
 
 
+def test_a_defect_that_still_passes_is_learnt_by_heart(tiny_model, monkeypatch):
+    monkeypatch.setattr("models.training.teaching._require_right", lambda *_: None)
+    lesson, matches = Lesson("faint", good(0), True, flange(0)[..., 0] > 100), []
+    for threshold in (1, 1000):
+        _, (learnt,) = teach(tiny_model.with_rules(Rules(threshold=threshold)), [lesson])
+        matches.append((learnt.result.maps["taught"] > 0.999).sum())
+    assert matches[0] == 0 and matches[1] >= 3
+
+
 def test_bad_lessons_keep_the_false_rejects_of_a_fixed_threshold(tiny_model):
     fixed = tiny_model.with_rules(Rules(threshold=tiny_model.spec.calibration.threshold(0.05)))
     taught, _ = teach(fixed, [Lesson(f"{n}", stained(n), bad=True) for n in range(10)])
