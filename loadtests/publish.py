@@ -29,7 +29,7 @@ from loadtests.accuracy_tables import (
 from loadtests.markdown import cell, table
 from loadtests.records import HERE, read
 from loadtests.speed import TIMED
-from loadtests.station_tables import bad_lessons, few_images, products, zones
+from loadtests.station_tables import bad_lessons, few_images, products, rounding, zones
 
 DOCS = HERE.parent / "docs"
 SPEED = read("speed")
@@ -139,6 +139,7 @@ TABLES: dict[str, Callable[[], str]] = {
             few_images,
             zones,
             products,
+            rounding,
         )
     },
     "load": listing(

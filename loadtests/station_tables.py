@@ -60,6 +60,12 @@ def zones() -> str:
     return table([*head, "Margin, patches"], rows)
 
 
+def rounding() -> str:
+    found = STATION["rounding"].items()
+    rows = ([name, row["images"], f"{row['most']:.3f}", row["float32"]] for name, row in found)
+    return table(["Set", "Images", "Largest difference", "Computed in float32"], rows)
+
+
 def products() -> str:
     def share(verdicts: dict[str, int], *wanted: str) -> str:
         return f"{sum(verdicts.get(one, 0) for one in wanted)} of {sum(verdicts.values())}"

@@ -17,7 +17,7 @@ from service.engine.admission import Memory
 from service.engine.cache import cache_for
 from service.engine.errors import DeadlinePassed
 from service.engine.loaded_model import LoadedInspector, LoadedModel, LoadedSegmenter
-from service.engine.pipeline import BYTES_A_PIXEL, Pipeline
+from service.engine.pipeline import BYTES_A_PIXEL, Pipeline, is_large
 from service.engine.records import record
 from service.engine.registry import Registry
 from service.engine.repeats import Repeats
@@ -26,7 +26,6 @@ from service.replies import EmbeddingOf, EmbedReply, MaskFormat, MaskReply, Mode
 from service.settings import MIB, Settings
 
 STOP_SECONDS = 5
-FEW_PATCHES = 4096  # Judging this many is faster than waking a thread.
 SEGMENT_BYTES_A_PIXEL = 40
 
 
@@ -118,8 +117,7 @@ class Engine:
                 inspection.mask.regions  # noqa: B018  Finds them now, on the same thread.
                 return inspection
 
-            large = output.rows * output.columns > FEW_PATCHES
-            inspection = await self._helpers.run_if(large, judge)
+            inspection = await self._helpers.run_if(is_large(output), judge)
             seconds = time.monotonic() - start
             record(operation, inspection, model.name, order.part_id, cached, seconds)
             yield Inspected(inspection, model, cached)

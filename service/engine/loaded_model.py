@@ -59,8 +59,8 @@ class LoadedInspector(LoadedModel):
         for verdict in get_args(Verdict):
             metrics.VERDICTS.labels(version.name, "/score", verdict)
 
-    def watch_drift(self, output: NetworkOutput) -> None:
-        self._drift.add(output, self.inspector.score_of(output))
+    def watch_drift(self, output: NetworkOutput, score: float) -> None:
+        self._drift.add(output, score)
         self._frames += 1
         if self._frames % DRIFT_EVERY == 0:
             self._publish_drift()

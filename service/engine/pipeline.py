@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import time
 from dataclasses import dataclass
+from functools import partial
 
 from models.images.photo import Photo
 from models.scoring.frames import Frame
@@ -20,6 +21,11 @@ JPEG = b"\xff\xd8"
 # The fixed cost of one decoding. Without it, one tiny image would make all images seem slow.
 OVERHEAD_PIXELS = 250_000
 BYTES_A_PIXEL = {False: 8, True: 16}  # At the peak of decoding, for 8-bit and for 16-bit files.
+FEW_PATCHES = 4096  # Judging this many is faster than waking a thread.
+
+
+def is_large(output: NetworkOutput) -> bool:
+    return output.rows * output.columns > FEW_PATCHES
 
 
 @dataclass
@@ -77,7 +83,8 @@ class Pipeline:
         try:
             await asyncio.sleep(AFTER_REPLY)
             await self._cache.put(key, output.to_bytes())
-            model.watch_drift(output)
+            score = partial(model.inspector.score_of, output)
+            model.watch_drift(output, await self._helpers.run_if(is_large(output), score))
         finally:
             self._not_yet_cached.pop(key, None)
 

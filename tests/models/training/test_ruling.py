@@ -68,6 +68,12 @@ def test_a_mask_that_cannot_be_meant_is_refused(tiny_model):
         with_rules(tiny_model, zone_rules(np.s_[20:364, 20:364]))
 
 
+def test_a_paper_model_takes_zones_too(paper_model):
+    ruled = Inspector(with_rules(paper_model, zone_rules(np.s_[80:170, 220:310])), "cpu")
+    plain, marked = (ruled.inspect(image).score for image in (good(0), stained(0)))
+    assert marked == pytest.approx(plain, abs=0.1)
+
+
 def labelled(seed):
     """Some parts have a sticker of a random colour, which the engineer does not care about."""
     pixels, rng = flange(seed), np.random.default_rng(seed)
