@@ -7,6 +7,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+from PIL import Image
 
 from loadtests.accuracy import COMPARED, fitted
 from loadtests.records import HOME, model_name, record, run_sections
@@ -21,6 +22,7 @@ from models.scoring.output import NetworkOutput
 from models.storage.model import Model
 from models.training.rounding import RoundingRunner, needs_float32
 from service.engine.loaded_model import DRIFT_EVERY
+from service.store import Store
 
 ROUNDED_IMAGES = 30
 POOL = 20  # Images from which a disturbed stream is drawn.
@@ -33,17 +35,23 @@ def timing(data: Path) -> None:
     root = data / "mvtec_bottle"
     fitted(root)
     name = model_name("balanced", root.name)
-    good, bad = (image_files(root / "test" / kind)[:5] for kind in ("good", "broken_small"))
-    record(
-        "station",
-        ["commands", "teach, 10 images"],
-        command("teach", name, "--good", *good, "--bad", *bad, "--out", HOME / "lessons"),
-    )
-    record(
-        "station",
-        ["commands", "report, with 83 test images"],
-        command("report", name, root, "--out", HOME / "report.html"),
-    )
+    good, bad = (image_files(root / "test" / kind) for kind in ("good", "broken_small"))
+    large = HOME / "large"
+    (large / "test" / "good").mkdir(parents=True, exist_ok=True)
+    for file in good[:4]:
+        Image.open(file).resize((6000, 6000)).save(large / "test" / "good" / file.name)
+    Image.fromarray(np.tri(600, k=-450, dtype=bool)).save(zone := HOME / "zone.png")
+    # Each change starts from the fitted version.
+    version, page = str(Store(HOME / "models").find(name)), HOME / "report.html"
+    commands = {
+        "teach, 20 good images": ("teach", version, "--good", *good),
+        "teach, 10 bad images": ("teach", version, "--bad", *bad[:10], "--out", HOME / "lessons"),
+        "rules --ignore": ("rules", version, "--ignore", zone),
+        "report, 4 images of 6,000 px": ("report", name, large, "--out", page),
+        "report, 83 test images": ("report", name, root, "--out", page),
+    }
+    for label, arguments in commands.items():
+        record("station", ["commands", label], command(*arguments))
 
 
 def first_alarms(

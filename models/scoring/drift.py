@@ -23,6 +23,7 @@ LEAST_LIGHT, LEAST_FOCUS, LEAST_SHIFT, LEAST_PRODUCT = math.log(1.15), math.log(
 LEAST_TURN = 2.0  # In degrees.
 ROUND = 0.3  # A scene is round if a turn of 20° changes it by less than this share of its contrast.
 LEAST_SCORES = 1.0  # The rise of the usual score, in standard deviations of good parts.
+MOST_SCORE_FOR_POSE = 15  # What scores higher may be another product, whose pose means nothing.
 STANDARD_ERRORS = 4.5
 
 # Fitting simulates each cause with these changes, to measure how it moves the embedding.
@@ -159,7 +160,8 @@ class Drift:
 
     def add(self, output: NetworkOutput, score: float) -> None:
         stats, thumbnail = astuple(ImageStats.of(output)), output.arrays["thumbnail"]
-        self._recent.append(_Seen(stats, thumbnail, output.embedding(), _poses([output]), score))
+        pose = _poses([output] if score < MOST_SCORE_FOR_POSE else [])
+        self._recent.append(_Seen(stats, thumbnail, output.embedding(), pose, score))
 
     def _movement(self, poses: np.ndarray, thumbnails: np.ndarray) -> tuple[float, float]:
         """The strengths of a shift and of a turn."""

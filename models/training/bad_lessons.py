@@ -32,6 +32,7 @@ USEFUL_Z = 1.5  # It leads only if the lessons find each other better than this.
 def with_defects(model: Model, defects: Sequence[Defect]) -> Model:
     spec, config, records = model.spec, model.spec.network, model.records
     assert isinstance(config, FeatureConfig)
+    backbone = config.backbone
     good = {n: row.features for n, row in enumerate(records) if row.features}
     # Format 3 and earlier stored no grids.
     aligned = config.heads.wholes and all(kept.grid.any() for kept in good.values())
@@ -43,13 +44,13 @@ def with_defects(model: Model, defects: Sequence[Defect]) -> Model:
     )
 
     def patch_head(seen: Sequence[Features]) -> TaughtHead:
-        head = TaughtHead(sizes, config.backbone)
+        head = TaughtHead(sizes, backbone)
         patches = torch.tensor(np.concatenate([kept.patches for kept in seen]))
         head.learn_defects(_examples(defects), whitening(patches, 0.1))
         return head
 
     def layout_head(seen: Sequence[Features]) -> TaughtLayoutHead:
-        head = TaughtLayoutHead(sizes, config.backbone)
+        head = TaughtLayoutHead(sizes, backbone)
         pairs = [(torch.tensor(d.features.grid), torch.tensor(d.grid_weights)) for d in defects]
         head.learn_defects(pairs, torch.tensor(np.array([kept.grid for kept in seen])).float())
         return head

@@ -208,6 +208,7 @@ def promise(spec: Spec) -> str:
         needed = round(1 / max(rate, 1e-9)) - 1
         text += (
             f" That is an extrapolation: {images} images can promise only "
-            f"{calibration.lowest_rate:.1%} or less, and this rate needs {needed:,}."
+            f"{calibration.lowest_rate:.1%} or less, and this rate needs {needed:,}. "
+            "It is cautious, so more good images (`teach --good`) will catch more defects."
         )
     return text
