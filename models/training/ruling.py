@@ -11,7 +11,7 @@ from models.errors import GyroscanError
 from models.heads.base import FrameFeatures
 from models.heads.layout import LayoutHead
 from models.images import foreground
-from models.images.blanking import Blanking
+from models.images.blanking import Blanking, Sample
 from models.images.disturbances import unfamiliar
 from models.images.encoding import as_text
 from models.images.photo import Photo
@@ -78,9 +78,8 @@ def _narrowest_seam(model: Model, device: str) -> Seam:
 
 
 def _plain_and_painted(model: Model, device: str) -> Iterator[list[Arrays]]:
-    inspector = Inspector(model, device, with_features=True)
-    blanking = inspector.blanking
-    assert blanking
+    inspector, zones = Inspector(model, device, with_features=True), model.zones()
+    assert zones
     layout = dict(model.detector().named_modules()).get(f"heads.{LayoutHead.name}")
     frames = {
         row: FrameFeatures.of(kept.grid, kept.token)
@@ -96,10 +95,9 @@ def _plain_and_painted(model: Model, device: str) -> Iterator[list[Arrays]]:
             arrays[layout.name] = layout.distances(own, others).numpy()
         return {name: values for name, values in arrays.items() if "features" not in name}
 
-    samples, rows = blanking.samples, model.evidence["image_rows"]
-    for n, (stored, plan) in enumerate(model.good_images()):
-        image, others = (
-            unfamiliar(stored),
-            Blanking(blanking.zones, [*samples[:n], *samples[n + 1 :]]),
-        )
+    # The samples move too. Otherwise they would fit worse than they do on the line.
+    images = [(unfamiliar(image), plan) for image, plan in model.good_images()]
+    samples, rows = [Sample.of(*pair) for pair in images], model.evidence["image_rows"]
+    for n, (image, plan) in enumerate(images):
+        others = Blanking(zones, [*samples[:n], *samples[n + 1 :]])
         yield [maps(Frame(image, plan, blanking=one), rows[n]) for one in (None, others)]
