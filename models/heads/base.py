@@ -42,6 +42,7 @@ class HeadsConfig:
     taught_good_patches: int = 0
     defects: int = 0  # Examples of the taught head.
     taught_candidates: int = 0  # So many of a frame's patches are compared with them. 0: all.
+    taught_peak: int = PEAK_PATCHES  # Its score is the mean of so many of those.
     taught_offset: float = 0.0  # Of the vote that the taught head shares with the patch vote.
     layout_defects: int = 0  # Examples of the taught layout head.
     peak_patches: int = PEAK_PATCHES  # For the heads that are `broad`.

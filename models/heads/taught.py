@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from models.backbones.base import BackboneConfig
 from models.heads.base import HeadsConfig, PatchHead, PatchMap, TileFeatures, VoteGroup
 from models.heads.novelty import NoveltyHead
-from models.heads.scorer import PEAK_PATCHES, Maps
+from models.heads.scorer import Maps
 from models.heads.training_set import TrainingSet
 
 
@@ -43,7 +43,7 @@ class TaughtHead(PatchHead):
         if not config.taught_candidates:  # Models that were taught before format 4.
             return float(maps[cls.name].max())
         candidates = np.argsort(-maps[NoveltyHead.name], None)[: config.taught_candidates]
-        return cls.image_score(maps[cls.name].ravel()[candidates], PEAK_PATCHES)
+        return cls.image_score(maps[cls.name].ravel()[candidates], config.taught_peak)
 
     def forward(self, features: TileFeatures) -> PatchMap:
         """The cosine to the nearest example, among whitened features."""

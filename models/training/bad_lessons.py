@@ -13,6 +13,7 @@ from torch import Tensor
 from models.detectors.features import FeatureConfig
 from models.heads.base import FrameFeatures, Head, HeadsConfig, TileFeatures
 from models.heads.novelty import NoveltyHead
+from models.heads.scorer import PEAK_PATCHES
 from models.heads.taught import TaughtHead
 from models.heads.taught_layout import TaughtLayoutHead
 from models.numerics.linear import whitening
@@ -40,6 +41,7 @@ def with_defects(model: Model, defects: Sequence[Defect]) -> Model:
         config.heads,
         defects=len(_examples(defects)) + 1,
         taught_candidates=max(FEWEST_CANDIDATES, *(2 * defect.rank for defect in defects)),
+        taught_peak=min(PEAK_PATCHES, max(len(defect.patches) for defect in defects)),
         layout_defects=len(defects) if aligned else 0,
     )
 
