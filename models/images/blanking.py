@@ -1,6 +1,6 @@
 """Paints over the ignored zones with the same place of a good image, before anything reads them.
 
-So nothing in a zone can change a score, and the heads still see a complete, good part.
+So the network never sees what is in a zone, and the heads still see a complete, good part.
 """
 
 import math

@@ -1,7 +1,7 @@
 """A fitted model as plain data: its spec, its weights and its calibration evidence."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import compress
 from pathlib import Path
@@ -31,7 +31,7 @@ from models.scoring.limits import Limits
 from models.scoring.product import Handedness, Likeness
 from models.scoring.rules import Rules, Seam
 from models.storage import checkpoint
-from models.storage.held_out import Record, read_records, short_digest
+from models.storage.held_out import Record, read_records, record_arrays, short_digest
 from models.storage.lessons import Lesson, read_lessons
 from models.storage.migrations import current_evidence, current_spec
 from models.storage.stored_names import spec_to_stored, weights_from_stored, weights_to_stored
@@ -125,6 +125,9 @@ class Model:
     @property
     def records(self) -> list[Record]:
         return read_records(self.evidence, list(self.spec.fusion.scales))
+
+    def with_records(self, records: Sequence[Record]) -> Model:
+        return replace(self, evidence=self.evidence | record_arrays(records))
 
     @property
     def training_images(self) -> int:

@@ -19,7 +19,7 @@ from models.heads.taught_layout import TaughtLayoutHead
 from models.numerics.linear import whitening
 from models.runners.base import Arrays
 from models.scoring.calibration import location_and_spread
-from models.storage.held_out import Features, Record, record_arrays
+from models.storage.held_out import Features, Record
 from models.storage.model import Model
 from models.training.defects import Defect
 from models.training.screening import FOLDS
@@ -58,16 +58,16 @@ def with_defects(model: Model, defects: Sequence[Defect]) -> Model:
         return head
 
     fusion, weights, held_out = spec.fusion, dict(model.weights), np.array(model.held_out_scores())
+    fold_of = {n: index % FOLDS for index, n in enumerate(good)}
+    cells = TileFeatures(torch.tensor(model.evidence["cells"]).float())
     heads: list[Head] = []
     for learn in (patch_head, layout_head)[: 2 if aligned else 1]:
         heads.append(head := learn(list(good.values())))
         # Whitening flatters the images that it was fitted on, so each is scored without its fold.
-        fold_of = {n: index % FOLDS for index, n in enumerate(good)}
         folds = [learn([good[n] for n in good if fold_of[n] != fold]) for fold in range(FOLDS)]
         scorers = {n: folds[fold] for n, fold in fold_of.items()}
         records = _with_scores(records, held_out, scorers, sizes)
         scale = location_and_spread([row.scores[head.name] for row in records if row.counts])
-        cells = TileFeatures(torch.tensor(model.evidence["cells"]).float())
         floor = head(cells).values.median().item() if head.local else scale[0]
         scales, floors = fusion.scales | {head.name: scale}, fusion.floors | {head.name: floor}
         fusion = replace(fusion, scales=scales, floors=floors)
@@ -81,7 +81,7 @@ def with_defects(model: Model, defects: Sequence[Defect]) -> Model:
     for silent in set(spec.network.scorers) - spec.fusion.recipe.voters:  # Under rules of format 3.
         recipe = recipe.without(silent)
     spec = replace(spec, network=config, fusion=replace(fusion, recipe=recipe))
-    return _on_the_scale_of(model, Model(spec, weights, model.evidence | record_arrays(records)))
+    return _on_the_scale_of(model, Model(spec, weights, model.evidence).with_records(records))
 
 
 def _examples(defects: Sequence[Defect]) -> list[Tensor]:

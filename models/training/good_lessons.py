@@ -14,7 +14,7 @@ from models.heads.novelty import NoveltyHead
 from models.heads.taught import TaughtHead
 from models.scoring.fusion import Fusion
 from models.scoring.result import Inspection
-from models.storage.held_out import Features, Record, record_arrays
+from models.storage.held_out import Features, Record
 from models.storage.model import Model
 from models.training.evidence import MAP_PATCHES
 from models.training.survey import duplicate_groups
@@ -91,7 +91,7 @@ def with_good_lessons(model: Model, readings: Sequence[Reading]) -> Model:
         if n >= len(old) and firsts[group] != n:
             records[n] = replace(records[n], counts=False)
 
-    scores = np.array(_with_records(model, records).held_out_scores())
+    scores = np.array(model.with_records(records).held_out_scores())
     for n in _picked(model, scores[len(old) :]) + len(old):
         records[n] = replace(records[n], counts=False)
 
@@ -107,7 +107,7 @@ def with_good_lessons(model: Model, readings: Sequence[Reading]) -> Model:
     if objects and (locator := spec.tiling.locator):
         spec = replace(spec, tiling=replace(spec.tiling, locator=locator.allowing(objects)))
     taught = replace(model, spec=spec, weights=detector.state_dict())
-    return _with_records(taught, records).calibrated(spec.seam)
+    return taught.with_records(records).calibrated(spec.seam)
 
 
 def _measured_again(fusion: Fusion, records: Sequence[Record]) -> Fusion:
@@ -120,10 +120,6 @@ def _measured_again(fusion: Fusion, records: Sequence[Record]) -> Fusion:
     # The stored map of the taught head is 0 apart from its unusual patches.
     kept = {name: floor for name, floor in fusion.floors.items() if name == TaughtHead.name}
     return replace(measured, floors=measured.floors | kept)
-
-
-def _with_records(model: Model, records: Sequence[Record]) -> Model:
-    return replace(model, evidence=model.evidence | record_arrays(records))
 
 
 def _picked(model: Model, scores: np.ndarray) -> np.ndarray:

@@ -12,7 +12,6 @@ from models.images.photo import Photo
 from models.inspector import Inspector
 from models.progress import Progress
 from models.scoring.result import Inspection
-from models.storage.held_out import record_arrays
 from models.storage.lessons import Lesson, lesson_arrays
 from models.storage.model import Model
 from models.training.bad_lessons import with_defects
@@ -114,7 +113,7 @@ def _without_known_defects(model: Model, lessons: Sequence[Lesson]) -> Model:
     ]
     if sum(row.counts for row in records) < 2:
         raise GyroscanError("nothing was taught, since too few good images would remain")
-    return replace(model, evidence=model.evidence | record_arrays(records))
+    return model.with_records(records)
 
 
 def _require_right(lesson: Lesson, result: Inspection) -> None:
