@@ -2,18 +2,17 @@
 
 from itertools import pairwise
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from models.numerics.dense import has_fast_bfloat16
+from models.numerics.dense import fast_products
 
 
 class Convolutions(nn.Sequential):
-    """Trains in bfloat16 on CPUs where that is faster. The geometry around it stays float32."""
+    """Trains in bfloat16 where that is faster. The geometry around it stays float32."""
 
     def forward(self, input: Tensor) -> Tensor:
-        with torch.autocast("cpu", enabled=self.training and has_fast_bfloat16()):
+        with fast_products(input.device, self.training):
             return super().forward(input).to(input.dtype)
 
 

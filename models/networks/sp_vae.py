@@ -68,7 +68,9 @@ class SPVAE(nn.Module):
         z = posterior.rsample()
         return self.bound(x - self.decode(z), z, posterior, beta)
 
-    def bound(self, error: Tensor, z: Tensor, posterior: WrappedNormal, beta: float) -> Tensor:
+    def bound(
+        self, error: Tensor, z: Tensor, posterior: WrappedNormal, beta: float | Tensor
+    ) -> Tensor:
         """The ELBO at z. The likelihood is a unit Gaussian, without its constant term."""
         origin = z.new_zeros(z.shape[-1])
         prior = WrappedNormal(self.space, origin, origin + self.prior_scale)

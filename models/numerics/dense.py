@@ -25,6 +25,13 @@ def has_fast_bfloat16() -> bool:
     return _has_onednn() and bool(vectors or cpu.get("amx_bf16"))
 
 
+def fast_products(device: torch.device, wanted: bool = True) -> torch.autocast:
+    """For training: matrix products in bfloat16, if this device is faster in that."""
+    fast = has_fast_bfloat16() if device.type == "cpu" else torch.cuda.is_bf16_supported(False)
+    # A recorded step must cast the weights again each time, so the casts are not cached.
+    return torch.autocast(device.type, torch.bfloat16, wanted and fast, cache_enabled=False)
+
+
 def product(a: Tensor, b: Tensor) -> Tensor:
     """a @ b.T, without gradients."""
     if not (a.is_cpu and _has_onednn()):

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from models.numerics.dense import product
-from models.numerics.replay import repeat
+from models.numerics.replay import Replayed
 
 CHUNK = 4096
 
@@ -33,7 +33,10 @@ def farthest_points(x: Tensor, count: int) -> Tensor:
         gaps = torch.addmv(norms + norms[last], points.T, points[:, last][:, 0], alpha=-2)
         last.copy_(_argmax(torch.minimum(distances, gaps, out=distances)[None]))
 
-    repeat(step, count - 1, x.device, lambda _: chosen.append(last.clone()))
+    next_point = Replayed(step, x.device)
+    for _ in range(count - 1):
+        next_point()
+        chosen.append(last.clone())
     return torch.cat(chosen)
 
 

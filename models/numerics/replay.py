@@ -8,26 +8,29 @@ import torch
 _recording_stream = cache(torch.cuda.Stream)
 
 
-def repeat(
-    step: Callable[[], object],
-    times: int,
-    device: torch.device,
-    after: Callable[[int], object] = lambda index: None,
-) -> None:
-    """Calls `step` and then `after`, so many times. A GPU records `step` once and replays it.
+class Replayed:
+    """Calls `step`. A GPU records it at the second call, and from then on replays the recording.
 
     So `step` must keep its state in tensors, and must not branch on their values.
     """
-    for index in range(times):
+
+    def __init__(self, step: Callable[[], object], device: torch.device) -> None:
+        self._step, self._device, self._calls = step, device, 0
+
+    def __call__(self) -> None:
         # The first, ordinary step lets the libraries allocate, which they may not while recording.
-        if index == 1 and device.type == "cuda":
-            step = _recorded(step, device)
-        step()
-        after(index)
+        if self._calls == 1 and self._device.type == "cuda":
+            self._step = self._recorded()
+        self._calls += 1
+        self._step()
 
-
-def _recorded(step: Callable[[], object], device: torch.device) -> Callable[[], object]:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(device), torch.cuda.graph(graph, stream=_recording_stream(device)):
-        step()
-    return graph.replay
+    def _recorded(self) -> Callable[[], object]:
+        # Not `torch.cuda.graph`, which first collects garbage and empties the memory cache.
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(_recording_stream(self._device)):
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                self._step()
+            finally:
+                graph.capture_end()
+        return graph.replay

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from models.detectors.paper import SIDE, PaperConfig, as_input
 from models.errors import GyroscanError
-from models.geometry.space import geoopt
+from models.geometry.descent import Descent
 from models.networks.convolutions import resnet_decoder
 from models.networks.sp_vae import SPVAE
 from models.networks.svdd import SVDD
@@ -35,10 +35,14 @@ class Schedule:
     warm_up: int = 150
     look_ahead: int = 80
     batch: int = 128
+    # The paper has 3,597 images. With fewer, batches shrink, so that an epoch has as many steps.
+    steps_an_epoch: int = 28
+    least_batch: int = 16
     first_beta: float = 0.01
-    # β is adjusted to reach this root mean square error, for pixels from 0 to 1.
-    kappa: float = 0.1
-    nu: float = 5.0
+    # β is adjusted to reach this root mean square error, as a share of the pixels' deviation. A
+    # flat colour would meet a fixed limit on pale images, and β would then erase the latent space.
+    kappa: float = 0.3
+    nu: float = 0.5
 
     @classmethod
     def parse(cls, text: str) -> Schedule:
@@ -55,8 +59,10 @@ class Annealed(nn.Module):
     best_loss: Tensor
     best_epoch: Tensor
 
-    def __init__(self, vae: SPVAE, schedule: Schedule) -> None:
+    def __init__(self, vae: SPVAE, schedule: Schedule, variance: float = 1.0) -> None:
+        """`variance` is that of the training pixels."""
         super().__init__()
+        self._variance = variance
         self.vae, self.best, self._schedule = (
             vae,
             copy.deepcopy(vae).requires_grad_(False),
@@ -75,15 +81,14 @@ class Annealed(nn.Module):
         posterior = self.vae.posterior(x)
         z = posterior.rsample()
         error = x - self.vae.decode(z)
-        self.anneal(error.detach().square().mean().item())
-        return -self.vae.bound(error, z, posterior, self.beta.item()).mean()
+        self.anneal(error.detach().square().mean() / self._variance)
+        return -self.vae.bound(error, z, posterior, self.beta).mean()
 
-    def anneal(self, error: float) -> None:
+    def anneal(self, error: Tensor) -> None:
         """Equation 30, corrected: once the error has reached κ², β ← β exp(ν (κ² - error))."""
         slack = self._schedule.kappa**2 - error
-        if slack >= 0 or self.annealing:
-            self.annealing.fill_(1)
-            self.beta.mul_(math.exp(self._schedule.nu * slack)).clamp_(1e-6, 1e3)
+        self.annealing.masked_fill_(slack >= 0, 1)
+        self.beta.mul_((self.annealing * self._schedule.nu * slack).exp()).clamp_(1e-6, 1e3)
 
     def should_stop(self, epoch: int, loss: float) -> bool:
         if loss < self.best_loss:
@@ -113,25 +118,24 @@ class PaperLearner:
         self._identity = (
             hashlib.sha256(tiles.numpy().data).hexdigest() + hashlib.sha256(settings).hexdigest()
         )
-        detector = self._network.build().to(self._device)
+        detector, tiles = self._network.build().to(self._device), tiles.to(self._device)
         self._train_vae(detector.sp_vae, tiles)
         self._train_svdd(detector.svdd, tiles)
         return Trained(self._network, detector.cpu().state_dict())
 
-    def _batches(self, tiles: Tensor) -> list[Tensor]:
-        """Random batches of nearly equal size, since batch norm fails on a batch of one tile."""
-        return list(
-            torch.randperm(len(tiles)).tensor_split(math.ceil(len(tiles) / self._schedule.batch))
-        )
+    def _batches(self, tiles: Tensor) -> Tensor:
+        """Random indices [batches, size]. A recorded step needs one size, so a few are left out."""
+        schedule, count = self._schedule, len(tiles)
+        most = min(max(count // schedule.steps_an_epoch, schedule.least_batch), schedule.batch)
+        size = count // math.ceil(count / most)
+        return torch.randperm(count)[: count - count % size].view(-1, size).to(self._device)
 
     @torch.no_grad()
     def _evaluated(
         self, module: nn.Module, output: Callable[[Tensor], Tensor], tiles: Tensor
     ) -> Tensor:
         module.eval()
-        return torch.cat(
-            [output(as_input(part.to(self._device))) for part in tiles.split(self._schedule.batch)]
-        )
+        return torch.cat([output(as_input(part)) for part in tiles.split(self._schedule.batch)])
 
     def _train_phase(
         self,
@@ -145,19 +149,18 @@ class PaperLearner:
     ) -> None:
         """Trains one epoch for each learning rate in `rates`. Resumes from a saved state."""
         parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        optimiser = geoopt().optim.RiemannianAdam(parameters, LEARNING_RATE, weight_decay=decay)
-        folder = self._job.run_folder
-        run = Run(folder and folder / f"{phase}.safetensors", self._identity, module, optimiser)
+        batch = self._batches(tiles)[0].clone()  # A recorded step reads its indices from here.
+        descent = Descent(parameters, lambda: loss(as_input(tiles[batch])), decay)
+        file = self._job.run_folder and self._job.run_folder / f"{phase}.safetensors"
+        run = Run(file, self._identity, module, descent.optimisers)
         epochs = range(run.resume(), len(rates))
         for epoch in self._job.progress(epochs, f"Training the {phase}", len(epochs)):
             # Seed each epoch, so that a resumed run gets the same batches.
             torch.manual_seed(self._job.seed * 10_000 + epoch)
-            optimiser.param_groups[0]["lr"] = rates[epoch]
             module.train()
-            for batch in self._batches(tiles):
-                optimiser.zero_grad()
-                loss(as_input(tiles[batch].to(self._device))).backward()
-                optimiser.step()
+            for indices in self._batches(tiles):
+                batch.copy_(indices)
+                descent.step(rates[epoch])
             if should_stop(epoch):
                 break
             run.save(epoch + 1)
@@ -168,20 +171,22 @@ class PaperLearner:
         self, module: nn.Module, output: Callable[[Tensor], object], tiles: Tensor
     ) -> None:
         """Recomputes the batch norm statistics, which lag behind after a short training."""
-        for norm in module.train().modules():
-            if isinstance(norm, nn.BatchNorm2d):
-                norm.reset_running_stats()
-                norm.momentum = None
-        for part in tiles[: 4 * self._schedule.batch].split(self._schedule.batch):
-            output(as_input(part.to(self._device)))
+        norms = [norm for norm in module.train().modules() if isinstance(norm, nn.BatchNorm2d)]
+        for count, part in enumerate(tiles.split(self._schedule.batch)[:4], 1):
+            for norm in norms:
+                norm.momentum = 1 / count  # The plain mean of these batches.
+            output(as_input(part))
 
     def _train_vae(self, vae: SPVAE, tiles: Tensor) -> None:
         validation, tiles = tiles.tensor_split([max(1, len(tiles) // 10)])
-        annealed = Annealed(vae, self._schedule).to(self._device)
+        variance = as_input(tiles[:256]).var((0, 2, 3)).mean().clamp_min(1e-6).item()
+        annealed = Annealed(vae, self._schedule, variance).to(self._device)
         vae.gyroplane.point = vae.space.attach(vae.gyroplane.point)
 
         def should_stop(epoch: int) -> bool:
-            elbo = self._evaluated(vae, lambda x: vae.elbo(x, beta=1), validation)
+            elbo = self._evaluated(
+                vae, lambda x: vae.elbo(x, self._schedule.first_beta), validation
+            )
             return annealed.should_stop(epoch, -elbo.mean().item())
 
         rates = [LEARNING_RATE] * self._schedule.vae_epochs

@@ -1,12 +1,14 @@
 """Saves the state of a long training to disk, so that it can be stopped and resumed."""
 
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.optim import Optimizer
 
 from models.errors import GyroscanError
 
@@ -14,13 +16,13 @@ SAVE_SECONDS = 60
 
 
 class Run:
-    """Saves one phase's module and optimiser. Any other state must be a buffer of the module."""
+    """Saves one phase's module and optimisers. Any other state must be a buffer of the module."""
 
     def __init__(
-        self, file: Path | None, identity: str, module: nn.Module, optimiser: torch.optim.Optimizer
+        self, file: Path | None, identity: str, module: nn.Module, optimisers: Sequence[Optimizer]
     ) -> None:
         self._file, self._identity = file, identity
-        self._module, self._optimiser = module, optimiser
+        self._module, self._optimisers = module, optimisers
         self._saved = time.monotonic()
 
     def resume(self) -> int:
@@ -35,21 +37,23 @@ class Run:
         self._module.load_state_dict(
             {name: tensors.pop(name) for name in self._module.state_dict()}
         )
-        state = self._optimiser.state_dict()
+        states = [optimiser.state_dict() for optimiser in self._optimisers]
         for name, tensor in tensors.items():
-            index, key = name.split("/")
-            state["state"].setdefault(int(index), {})[key] = (
+            which, index, key = name.split("/")
+            states[int(which)]["state"].setdefault(int(index), {})[key] = (
                 tensor.item() if key == "step" else tensor
             )
-        self._optimiser.load_state_dict(state)
+        for optimiser, state in zip(self._optimisers, states, strict=True):
+            optimiser.load_state_dict(state)
         return int(metadata["epochs"])
 
     def save(self, epochs: int, now: bool = False) -> None:
         if not self._file or not (now or time.monotonic() > self._saved + SAVE_SECONDS):
             return
         tensors = self._module.state_dict()
-        for index, entries in self._optimiser.state_dict()["state"].items():
-            tensors |= {f"{index}/{key}": torch.as_tensor(value) for key, value in entries.items()}
+        for which, optimiser in enumerate(self._optimisers):
+            for index, entries in optimiser.state_dict()["state"].items():
+                tensors |= {f"{which}/{index}/{k}": torch.as_tensor(v) for k, v in entries.items()}
         self._file.parent.mkdir(parents=True, exist_ok=True)
         partial, metadata = (
             self._file.with_suffix(".partial"),

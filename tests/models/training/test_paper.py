@@ -40,7 +40,7 @@ def test_beta_waits_for_the_error_and_then_follows_it():
     annealed = Annealed(NARROW_PAPER.network.build().sp_vae, Schedule(kappa=0.1, nu=10))
     betas = []
     for error in (0.05, 0.005, 0.02):
-        annealed.anneal(error)
+        annealed.anneal(torch.tensor(error))
         betas.append(annealed.beta.item())
     assert betas == pytest.approx([0.01, 0.01 * math.exp(0.05), 0.01 * math.exp(-0.05)])
 
