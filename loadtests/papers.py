@@ -33,7 +33,13 @@ from models.training.presets import PAPER, PRESETS
 from service.launch import served
 from service.store import Store
 
-MANIFOLDS = {"Euclidean": 0.0, "Projected sphere": 1.0, "Poincaré ball": -1.0}
+# Each row's label, model and curvature. The paper trains its SVDD in the ball alone.
+ROWS = {
+    "flat": ("SP-VAE, Euclidean", "sp_vae", 0.0),
+    "sphere": ("SP-VAE, Projected sphere", "sp_vae", 1.0),
+    "ball": ("SP-VAE, Poincaré ball", "sp_vae", -1.0),
+    "svdd": ("SVDD, Poincaré ball", "svdd", -1.0),
+}
 
 
 def inspected(model: Model, files: list[Path]) -> list[Inspection]:
@@ -64,36 +70,33 @@ def alone(
     return row
 
 
-def tables(data: Path, schedule: Schedule) -> None:
-    for name in ("road_cracks", "pcb_tiles"):
-        items, good = labelled_set(data / name), image_files(data / name / "train" / "good")
+def tables(options: argparse.Namespace) -> None:
+    for name in options.sets:
+        root = options.data / name
+        items, good = labelled_set(root), image_files(root / "train" / "good")
         files, everything = [item.file for item in items], np.ones((128, 128), np.float32)
         flagged = evaluate(items, (Outcome(0, False, everything, everything) for _ in items))
         record("papers", ["tables", name, "Flag everything"], flagged)
-        default = inspected(fit(good, PRESETS["balanced"], Rules(0.1)).model, files)
-        record("papers", ["tables", name, "balanced"], evaluate(items, map(Outcome.of, default)))
-        for manifold, k in MANIFOLDS.items():
-            # The paper trains its SVDD in the ball alone.
-            own = schedule if k < 0 else replace(schedule, autoencoder_epochs=0, svdd_epochs=0)
-            model = fit(good, replace(PAPER.adapted(None, k), schedule=own), Rules(0.1)).model
-            results = inspected(model, files)
-            record(
-                "papers",
-                ["tables", name, f"SP-VAE, {manifold}"],
-                alone(model, "sp_vae", items, results),
-            )
-        record(
-            "papers", ["tables", name, "SVDD, Poincaré ball"], alone(model, "svdd", items, results)
-        )
-        stored(f"paper-{name}", model)
-    record(
-        "papers",
-        ["epochs"],
-        [schedule.vae_epochs, schedule.autoencoder_epochs, schedule.svdd_epochs],
-    )
+        if "balanced" in options.rows:
+            results = inspected(fit(good, PRESETS["balanced"], Rules(0.1)).model, files)
+            metrics = evaluate(items, map(Outcome.of, results))
+            record("papers", ["tables", name, "balanced"], metrics)
+        for row in (row for row in options.rows if row in ROWS):
+            (label, head, k), schedule = ROWS[row], options.epochs
+            if head == "svdd":
+                epochs = f"{schedule.autoencoder_epochs} + {schedule.svdd_epochs}"
+                schedule = replace(schedule, vae_epochs=0)
+            else:
+                epochs = str(schedule.vae_epochs)
+                schedule = replace(schedule, autoencoder_epochs=0, svdd_epochs=0)
+            model = fit(good, replace(PAPER.adapted(None, k), schedule=schedule), Rules(0.1)).model
+            stored(f"{row}-{name}", model)
+            metrics = alone(model, head, items, inspected(model, files))
+            record("papers", ["tables", name, label], metrics | {"epochs": epochs})
 
 
-def tissue(data: Path, _: Schedule) -> None:
+def tissue(options: argparse.Namespace) -> None:
+    data = options.data
     train, test = (image_files(data / "tissue_tiles" / part) for part in ("train", "test"))
     # "complex" is stroma with single tumour cells, so it is neither normal nor plain tumour.
     normal = [file for file in train if file.parent.name not in ("tumor", "complex")]
@@ -130,7 +133,9 @@ def tissue(data: Path, _: Schedule) -> None:
     )
 
 
-def segmentation(data: Path, _: Schedule) -> None:
+def segmentation(options: argparse.Namespace) -> None:
+    data = options.data
+
     def colour_kmeans(photo: Photo, clusters: int) -> np.ndarray:
         pixels = torch.tensor(np.asarray(photo.decode())).flatten(0, 1).float()
         centres = kmeans(pixels[::10], clusters)[1]
@@ -156,7 +161,8 @@ def segmentation(data: Path, _: Schedule) -> None:
             record("papers", ["nmi", label, name], float(np.mean(values)))
 
 
-def timing(data: Path, _: Schedule) -> None:
+def timing(options: argparse.Namespace) -> None:
+    data = options.data
     image, out = WORK / "slice.png", WORK / "labels.png"
     Image.open(image_files(data / "tissue_mosaics" / "images")[0]).resize((2000, 1000)).save(image)
     for flags in ([], ["--paper"]):
@@ -182,10 +188,13 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("sections", nargs="*", default=list(sections), help=", ".join(sections))
     parser.add_argument("--epochs", type=Schedule.parse, default=Schedule())
+    parser.add_argument("--sets", nargs="+", default=["road_cracks", "pcb_tiles"])
+    rows = ["balanced", *ROWS]
+    parser.add_argument("--rows", nargs="+", choices=rows, default=rows)
     options = parser.parse_args()
     WORK.mkdir(exist_ok=True)
     for section in options.sections:
-        sections[section](options.data, options.epochs)
+        sections[section](options)
 
 
 if __name__ == "__main__":

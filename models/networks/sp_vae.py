@@ -47,13 +47,17 @@ class SPVAE(nn.Module):
         self.encoder_blocks = _blocks(config)
         self.decoder_blocks = _blocks(config)
 
-    def _encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The tangent vector of the posterior's mean, and its spread."""
         tangent, spread = self.head(self.encoder_blocks(self.encoder(x))).to(x.dtype).chunk(2, -1)
-        return self.space.exp0(tangent * (self.prior_scale / 2)), spread
+        return tangent * (self.prior_scale / 2), spread
+
+    def wrapped(self, tangent: Tensor, spread: Tensor) -> WrappedNormal:
+        scale = self.prior_scale * (spread - 2).sigmoid() + 1e-4
+        return WrappedNormal(self.space, self.space.exp0(tangent), scale)
 
     def posterior(self, x: Tensor) -> WrappedNormal:
-        mean, spread = self._encode(x)
-        return WrappedNormal(self.space, mean, self.prior_scale * (spread - 2).sigmoid() + 1e-4)
+        return self.wrapped(*self.encode(x))
 
     def decode(self, z: Tensor) -> Tensor:
         return self.decoder(self.decoder_blocks(self.gyroplane(z) / self.prior_scale))
@@ -79,5 +83,5 @@ class SPVAE(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The error of the reconstruction from the posterior mean, and that mean."""
-        mean = self._encode(x)[0]
+        mean = self.space.exp0(self.encode(x)[0])
         return x - self.decode(mean), mean

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from models.detectors.paper import SIDE, PaperConfig, as_input
 from models.errors import GyroscanError
 from models.geometry.descent import Descent
+from models.geometry.space import norm
 from models.networks.convolutions import resnet_decoder
 from models.networks.sp_vae import SPVAE
 from models.networks.svdd import SVDD
@@ -25,6 +26,9 @@ from models.training.sampling import Collector, Quota
 TILES = 8000  # At most this many are kept in memory.
 LEARNING_RATE = 1e-4
 SVDD_DECAY = 2 * 5e-7  # The gradient of equation 4's λ‖w‖².
+# Without this wall, every mean soon lies on the ball's edge. There float32 rounds the prior's pull
+# to nothing, and no mean ever comes back. A sample of the prior has a length of about 0.5.
+LONGEST_TANGENT, WALL = 1.0, 1000.0
 
 
 @dataclass(frozen=True)
@@ -78,11 +82,13 @@ class Annealed(nn.Module):
             self.register_buffer(name, torch.tensor(float(value)))
 
     def loss(self, x: Tensor) -> Tensor:
-        posterior = self.vae.posterior(x)
+        tangent, spread = self.vae.encode(x)
+        posterior = self.vae.wrapped(tangent, spread)
         z = posterior.rsample()
         error = x - self.vae.decode(z)
         self.anneal(error.detach().square().mean() / self._variance)
-        return -self.vae.bound(error, z, posterior, self.beta).mean()
+        beyond = (norm(tangent) - LONGEST_TANGENT).relu().square().mean()
+        return WALL * beyond - self.vae.bound(error, z, posterior, self.beta).mean()
 
     def anneal(self, error: Tensor) -> None:
         """Equation 30, corrected: once the error has reached κ², β ← β exp(ν (κ² - error))."""
@@ -171,10 +177,10 @@ class PaperLearner:
         self, module: nn.Module, output: Callable[[Tensor], object], tiles: Tensor
     ) -> None:
         """Recomputes the batch norm statistics, which lag behind after a short training."""
-        norms = [norm for norm in module.train().modules() if isinstance(norm, nn.BatchNorm2d)]
+        norms = [one for one in module.train().modules() if isinstance(one, nn.BatchNorm2d)]
         for count, part in enumerate(tiles.split(self._schedule.batch)[:4], 1):
-            for norm in norms:
-                norm.momentum = 1 / count  # The plain mean of these batches.
+            for layer in norms:
+                layer.momentum = 1 / count  # The plain mean of these batches.
             output(as_input(part))
 
     def _train_vae(self, vae: SPVAE, tiles: Tensor) -> None:

@@ -18,8 +18,8 @@ class Budget:
     """What one frame may cost."""
 
     ms: float
-    # What that time buys on two fast cores. A CPU gets this number, so that a fit can be repeated
-    # exactly. Without it, `fit` measures the device.
+    # What that time buys on two fast cores. Every device gets this number, so that a preset means
+    # the same everywhere. Without it, `fit` measures the device.
     patches: int | None = None
     exact: bool = False  # Time the backbone in float32.
 
@@ -54,7 +54,7 @@ class PaperPreset:
         overlap=2,
         fixed=True,
     )
-    network: PaperConfig = field(default_factory=PaperConfig)
+    network: PaperConfig = field(default=PaperConfig(relative_error=True))
     schedule: Schedule = field(default_factory=Schedule)
     cross_fitted: ClassVar = False  # One training takes hours, so a quarter is held out instead.
     false_reject_rate: ClassVar = 0.1

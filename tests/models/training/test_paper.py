@@ -10,6 +10,7 @@ import torch
 from models.analysis import latent_space
 from models.detectors.paper import as_input
 from models.errors import GyroscanError
+from models.geometry.descent import descend
 from models.geometry.space import Space
 from models.images.photo import Photo
 from models.inspector import Inspector
@@ -43,6 +44,16 @@ def test_beta_waits_for_the_error_and_then_follows_it():
         annealed.anneal(torch.tensor(error))
         betas.append(annealed.beta.item())
     assert betas == pytest.approx([0.01, 0.01 * math.exp(0.05), 0.01 * math.exp(-0.05)])
+
+
+def test_the_latent_means_stay_clear_of_the_balls_edge(good_files):
+    """The full encoder reaches the edge within a few steps, unless the loss holds it back."""
+    torch.manual_seed(0)
+    pixels = np.stack([Photo(file.read_bytes()).pixels()[::3, ::3] for file in good_files[:8]])
+    x, vae = as_input(torch.tensor(pixels)), PAPER.network.build().sp_vae
+    annealed = Annealed(vae, Schedule())
+    descend(vae.parameters(), lambda: annealed.loss(x), steps=40, rate=1e-3)
+    assert vae.posterior(x).mean.norm(dim=1).max() < 0.9
 
 
 def test_early_stopping_waits_for_the_warm_up_and_the_look_ahead():
