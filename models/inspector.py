@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from models.errors import BadModel, GyroscanError
 from models.heads.scorer import Maps, Scores
+from models.images.header import reduced
 from models.images.photo import Photo
 from models.images.view import Size
-from models.runners.base import runner_for, uses_bfloat16
+from models.runners.base import Runner, runner_for, uses_bfloat16
 from models.scoring.frames import Frame, read_8_bits
 from models.scoring.fusion import ALL_HEADS
 from models.scoring.heat import in_frame
@@ -38,12 +38,19 @@ FROZEN = "frozen camera: this same frame was sent before, for another part"
 
 class Inspector:
     def __init__(
-        self, model: Model, device: str = "auto", exact: bool = False, with_features: bool = False
+        self,
+        model: Model,
+        device: str | Runner = "auto",
+        exact: bool = False,
+        with_features: bool = False,
     ) -> None:
+        """`device` is a device's name, or a runner that already has this model."""
         self.spec, self.fingerprint = model.spec, model.fingerprint
         self.threshold = model.spec.threshold
-        exact = exact or (model.spec.needs_float32 and uses_bfloat16(device))
-        self.runner = runner_for(model.detector(with_features), device, exact)
+        if isinstance(device, str):
+            exact = exact or (model.spec.needs_float32 and uses_bfloat16(device))
+            device = runner_for(model.detector(with_features), device, exact)
+        self.runner = device
         self.blanking = model.blanking()
         self._self_test_image = model.evidence["image_0"].tobytes()
         self._self_test_expected = model.evidence["proof"].tolist()
@@ -53,10 +60,9 @@ class Inspector:
 
     def inspect_pixels(self, pixels: np.ndarray, frame: Size | None = None) -> Inspection:
         """For 8-bit pixels whose levels are already scaled. They may show a larger `frame`."""
-        image = Image.fromarray(pixels)
-        plan = self.spec.tiling.plan(*frame or image.size)
-        image = image if frame else image.reduce(plan.shrink)
-        return self.judge(Frame(image, plan, blanking=self.blanking).read(self.runner))
+        plan = self.spec.tiling.plan(*frame or pixels.shape[1::-1])
+        pixels = pixels if frame else reduced(pixels, plan.shrink)
+        return self.judge(Frame(pixels, plan, blanking=self.blanking).read(self.runner))
 
     def inspect_files(self, files: Sequence[Path]) -> Iterator[Inspection | GyroscanError]:
         """A result for each file, or what is wrong with the file."""

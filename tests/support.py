@@ -40,7 +40,9 @@ TINY = FeaturePreset(
     training=Training(vae_steps=30, svdd_steps=5),
 )
 NARROW_PAPER = PaperPreset(
-    network=PaperConfig(hidden=32, vae_channels=4, resnet_channels=4, svdd_widths=(8, 2)),
+    network=PaperConfig(
+        hidden=32, vae_channels=4, resnet_channels=4, svdd_widths=(8, 2), relative_error=True
+    ),
     schedule=Schedule(6, 2, 2, batch=8),
 )
 
@@ -66,6 +68,14 @@ def decode(data):
 
 def jpeg(pixels):
     return encode(pixels, "JPEG", quality=92)
+
+
+def mosaic(rgb, pattern):
+    """What a sensor with this Bayer pattern sees. Its name gives the first row's two colours."""
+    cell = {"RG": "RGGB", "GR": "GRBG", "GB": "GBRG", "BG": "BGGR"}[pattern[-2:]]
+    rows, columns = np.indices(rgb.shape[:2])
+    channels = np.array(["RGB".index(colour) for colour in cell])[rows % 2 * 2 + columns % 2]
+    return rgb[rows, columns, channels]
 
 
 def good(seed):

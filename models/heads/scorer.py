@@ -26,7 +26,8 @@ class Scorer:
     def image_score(cls, anomaly_map: np.ndarray, peak_patches: int = PEAK_PATCHES) -> float:
         """The mean of the worst patches, less a share of the median patch."""
         values = np.sort(anomaly_map, axis=None)
-        return float(values[-peak_patches:].mean() - cls.background * values[len(values) // 2])
+        peak = values[-peak_patches:].tolist()  # NumPy is slow on so few numbers.
+        return sum(peak) / len(peak) - cls.background * float(values[len(values) // 2])
 
     @classmethod
     def hide(cls, anomaly_map: np.ndarray, zones: np.ndarray, usual: float) -> np.ndarray:

@@ -10,11 +10,11 @@ import struct
 import cv2
 import imagecodecs
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageFile
 
 from models.errors import UnreadableImage
 from models.images import jpeg, tiff
-from models.images.header import Header, exif_orientation, several_images
+from models.images.header import Header, Pixels, exif_orientation, reduced, several_images
 
 SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".bmp", ".tif", ".tiff", ".webp"),
@@ -97,10 +97,25 @@ def _bmp_or_webp(data: bytes, kind: str, end: int) -> Header:
     if getattr(image, "is_animated", False) or (end and data.startswith(data[:2], end)):
         raise several_images()
 
-    def read(_: int) -> Image.Image:
+    def read(shrink: int) -> Pixels:
+        if kind == "BMP" and (pixels := _plain_bmp(data, image, shrink)) is not None:
+            return pixels
         image.load()
         return image if image.mode in ("L", "RGB", "RGBA") else image.convert("RGB")
 
     orientation = exif_orientation(image.info.get("exif", b""))
     content = memoryview(data)[image.tile[0].offset : end or None] if kind == "BMP" else b""
     return Header(*image.size, read, orientation=orientation, lossy=kind == "WEBP", content=content)
+
+
+def _plain_bmp(data: bytes, image: ImageFile.ImageFile, shrink: int) -> np.ndarray | None:
+    """Reads the two kinds that cameras write in place, where Pillow would copy them twice."""
+    codec, _, offset, layout = image.tile[0]
+    if codec != "raw" or not isinstance(layout, tuple) or layout[0] not in ("L", "BGR"):
+        return None
+    (width, height), (channels, stride, direction) = image.size, layout
+    shape, strides = (height, width, len(channels)), (stride, len(channels), 1)
+    pixels: np.ndarray = np.ndarray(shape, np.uint8, data, offset, strides)
+    if height % shrink == 0:  # Otherwise the blocks would start at the image's bottom.
+        pixels = reduced(pixels, shrink)
+    return (pixels if channels == "L" else cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB))[::direction]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
+import cv2
 import numpy as np
 from PIL import ExifTags, Image
 
@@ -25,6 +26,16 @@ class Header:
     lossy: bool = False
     # The encoded pixels, for the checksum. Set where `read` may not return all of the data.
     content: bytes | memoryview = b""
+
+
+def reduced(pixels: np.ndarray, shrink: int) -> np.ndarray:
+    """Averages blocks of 1, 2, 4 or 8 pixels a side. OpenCV has fast code only for halving."""
+    for _ in range(shrink.bit_length() - 1):
+        height, width = pixels.shape[:2]
+        if height % 2 or width % 2:
+            pixels = cv2.copyMakeBorder(pixels, 0, height % 2, 0, width % 2, cv2.BORDER_REPLICATE)
+        pixels = cv2.resize(pixels, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
+    return pixels
 
 
 def several_images() -> UnsupportedImage:

@@ -33,6 +33,7 @@ def value_range(samples: np.ndarray) -> tuple[int, int]:
 class Levels:
     bit_depth: int | None = None  # Bits that the camera uses. None if only 8-bit files were seen.
     window: tuple[int, int] | None = None  # Black and white, if they are not the camera's limits.
+    mosaic: str | None = None  # The Bayer pattern that grey files hold, such as BayerRG.
 
     @classmethod
     def learn(cls, ranges: Sequence[tuple[int, int]], stated: int | None, plain: bool) -> Levels:

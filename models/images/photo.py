@@ -11,10 +11,11 @@ import imagecodecs
 import numpy as np
 from PIL import Image
 
-from models.errors import GyroscanError, ImageTooLarge, UnreadableImage
+from models.errors import GyroscanError, ImageTooLarge, UnreadableImage, UnsupportedImage
 from models.images.formats import read_header
-from models.images.header import Pixels
+from models.images.header import Pixels, reduced
 from models.images.levels import Levels
+from models.images.raw import Raw, demosaiced
 
 MAX_PIXELS = 100_000_000
 MAX_SIDE = 65_535
@@ -46,37 +47,53 @@ def _reading() -> Iterator[None]:
 
 
 class Photo:
-    """An image file. The constructor checks the header, and `decode` reads the pixels."""
+    """An image file or a raw frame. The constructor checks the header and reads no pixels."""
 
     checksum: int  # Covers the pixels but not the metadata. Set when the pixels are read.
 
-    def __init__(self, data: bytes, max_pixels: int = MAX_PIXELS) -> None:
+    def __init__(self, data: bytes, max_pixels: int = MAX_PIXELS, raw: Raw | None = None) -> None:
         if not data:
             raise UnreadableImage("the image is empty (0 bytes)")
         with _reading():
-            self.header = header = read_header(data)
+            self.header = header = raw.header(data) if raw else read_header(data)
             _check_size(header.width, header.height, max_pixels)
+        self._is_file = raw is None
         self._turn = _EXIF_TRANSPOSES.get(header.orientation)
         size = header.width, header.height
         self.width, self.height = size[::-1] if 5 <= header.orientation <= 8 else size
 
     def decode(self, levels: Levels = Levels(), shrink: int = 1) -> Image.Image:
+        return Image.fromarray(self.pixels(levels, shrink))
+
+    def pixels(self, levels: Levels = Levels(), shrink: int = 1) -> np.ndarray:
         """Grey or RGB pixels. `shrink` (1, 2, 4 or 8) reduces each side by averaging."""
         if self.header.deep:
-            pixels: Pixels = levels.to_8_bits(self.samples(), self.header.white)
+            pixels = levels.to_8_bits(self.samples(levels.mosaic), self.header.white)
         else:
             levels.require_8_bit_files()
-            pixels = self._read(shrink)
-        image = self._upright(pixels)
-        if image.mode not in ("L", "RGB"):
-            image = image.convert(image.mode.removesuffix("A"))
-        whole = image.size == (self.width, self.height)
-        return image.reduce(shrink) if whole and shrink > 1 else image
+            pixels = self.samples(levels.mosaic, shrink)
+        if self._turn is not None:
+            pixels = np.asarray(self._upright(pixels))
+        return reduced(pixels, shrink if pixels.shape[:2] == (self.height, self.width) else 1)
 
-    def samples(self) -> np.ndarray:
-        """The grey or RGB values as they are stored: neither scaled nor turned upright."""
-        samples = np.atleast_3d(np.asarray(self._read(1)))
-        return np.ascontiguousarray(samples[..., :3] if samples.shape[2] > 2 else samples[..., 0])
+    def samples(self, mosaic: str | None = None, shrink: int = 1) -> np.ndarray:
+        """Grey or RGB values, neither scaled nor turned upright. They may have been shrunk.
+
+        With `mosaic`, a grey file holds that Bayer pattern. A raw frame states its own format.
+        """
+        mosaic = mosaic if self._is_file else None
+        samples = np.atleast_3d(np.asarray(self._read(1 if mosaic else shrink)))
+        samples = np.ascontiguousarray(
+            samples[..., :3] if samples.shape[2] > 2 else samples[..., 0]
+        )
+        if not mosaic or samples.ndim == 3:
+            return samples
+        if self.header.lossy:
+            raise UnsupportedImage(
+                "lossy compression destroys a Bayer pattern: save the frame as PNG, BMP or TIFF"
+            )
+        with _reading():
+            return demosaiced(samples, mosaic)
 
     def rgba(self) -> np.ndarray:
         """Upright RGBA pixels, at the file's own bit depth."""

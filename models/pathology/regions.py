@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from models.backbones.base import Backbone
 from models.backbones.dinov2 import PATCH
+from models.images.header import reduced
 from models.images.tiling import SMALLEST_DEFECT, Tiling
 from models.pathology import clustering
 from models.pathology.clustering import blur
@@ -43,7 +44,7 @@ class Regions(nn.Module):
         """[rows, columns, filters + backbone features]."""
         tiling = Tiling(patches=1, tile_side=28, smallest_defect=SMALLEST_DEFECT / self.zoom.item())
         plan = tiling.plan(*pixels.shape[1::-1])
-        image = np.asarray(Image.fromarray(pixels).reduce(plan.shrink))
+        image = reduced(pixels, plan.shrink)
         grid = torch.empty(plan.rows, plan.columns, len(self.weights))
         for index, (rows, columns) in enumerate(plan.places):
             tile = plan.cut(image, index).pixels

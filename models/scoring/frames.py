@@ -33,10 +33,11 @@ class Frame:
     """Cuts a tile only when it is needed and keeps only its maps, so memory stays small."""
 
     def __init__(
-        self, image: Image.Image, plan: Plan, checksum: int = 0, blanking: Blanking | None = None
+        self, pixels: np.ndarray, plan: Plan, checksum: int = 0, blanking: Blanking | None = None
     ) -> None:
-        """`image` is the whole frame, reduced by the plan's `shrink`."""
-        self.pixels, self.plan, size = np.asarray(image), plan, (plan.width, plan.height)
+        """`pixels` are the whole frame, reduced by the plan's `shrink`."""
+        self.pixels, self.plan, size = pixels, plan, (plan.width, plan.height)
+        image = Image.fromarray(pixels)
         small = image.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BOX, reducing_gap=2)
         self.thumbnail = np.asarray(small.convert("L"))
         self.located = _locate(image, plan, blanking)
@@ -63,7 +64,7 @@ class Frame:
         cls, photo: Photo, tiling: Tiling, levels: Levels, blanking: Blanking | None = None
     ) -> Frame:
         plan = tiling.plan(photo.width, photo.height)
-        return cls(photo.decode(levels, plan.shrink), plan, photo.checksum, blanking)
+        return cls(photo.pixels(levels, plan.shrink), plan, photo.checksum, blanking)
 
     def __len__(self) -> int:
         return len(self.plan.places)
@@ -154,7 +155,11 @@ def _statistics(pixels: np.ndarray) -> np.ndarray:
     grey = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
     mean, deviation = cv2.meanStdDev(grey)
     edges = cv2.meanStdDev(cv2.Laplacian(grey, cv2.CV_16S))[1]
-    white = (np.count_nonzero(grey >= level) / grey.size for level in (WHITE, WHITE / MORE_LIGHT))
+    levels = (
+        WHITE,
+        math.ceil(WHITE / MORE_LIGHT),
+    )  # A fraction would convert every pixel to a float.
+    white = (np.count_nonzero(grey >= level) / grey.size for level in levels)
     return np.array([mean.item(), deviation.item(), edges.item(), *white], np.float32)
 
 

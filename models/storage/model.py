@@ -38,7 +38,7 @@ from models.storage.stored_names import spec_to_stored, weights_from_stored, wei
 
 # Increase this when the same weights and image give a different `NetworkOutput`. That invalidates
 # the cached outputs.
-OUTPUT_VERSION = 5
+OUTPUT_VERSION = 6
 GOOD_IMAGES = 16  # Of the stored images, this many are used to paint over zones.
 
 

@@ -48,6 +48,7 @@ def fit(
     region: framing.RegionChoice = "part",
     backbone_weights: Path | None = None,
     bit_depth: int | None = None,
+    mosaic: str | None = None,
     device: str = "auto",
     seed: int = 0,
     keep_outliers: bool = False,
@@ -58,12 +59,12 @@ def fit(
     # Shuffle, because `Oddness` compares images in groups and defects may be next to each other.
     if preset.cross_fitted:
         files = [files[index] for index in np.random.default_rng(seed).permutation(len(files))]
-    found = survey(progress(files, "Checking files", len(files)))
+    found = survey(progress(files, "Checking files", len(files)), mosaic)
     _require_enough(len(found.files), preset)
     job = Job(
         found,
         preset.tiling,
-        Levels(bit_depth) if bit_depth else found.levels,
+        replace(Levels(bit_depth) if bit_depth else found.levels, mosaic=mosaic),
         device,
         seed,
         progress,

@@ -16,7 +16,7 @@ from models.images.datasets import opened
 from models.images.locator import Locator
 from models.images.photo import Photo
 from models.images.tiling import Region
-from models.runners.base import Runner, device_for, runner_for
+from models.runners.base import Runner, runner_for
 from models.scoring.frames import Frame
 from models.training.feature_learner import feature_config
 from models.training.job import Job
@@ -88,7 +88,7 @@ def _patches(job: Job, preset: FeaturePreset) -> int:
     views = [tiling.view(*size) for size in job.found.sizes]
     native = np.median([view.width * view.height for view in views]) / tiling.patch_size**2
     useful = max(tiling.patches, round(float(native)))
-    if budget.patches and device_for(job.device).type == "cpu":
+    if budget.patches:
         return min(useful, budget.patches)
 
     runner = _untrained_runner(job, preset)
@@ -106,9 +106,6 @@ def _patches(job: Job, preset: FeaturePreset) -> int:
     most = min(useful, MOST_PATCHES)
     choices = np.unique(np.geomspace(min(FEWEST_PATCHES, most), most, 48).round()).astype(int)
     affordable = bisect_right(choices.tolist(), budget.ms, key=milliseconds)
-    if budget.patches:  # A preset never gets less on a GPU than on a CPU.
-        bought = int(choices[affordable - 1]) if affordable else 0
-        return max(bought, min(useful, budget.patches))
     if not affordable:
         raise GyroscanError(
             f"a frame takes at least {milliseconds(int(choices[0])):.0f} ms here with --preset "

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import cv2
 import numpy as np
-from PIL import Image, ImageOps
 
 from models.images.tiling import Tile
 from models.runners.base import Runner
@@ -34,5 +33,5 @@ def handedness(job: Job, images: Sequence[int]) -> Handedness | None:
         if frame.guide is None:
             return None
         good.append(frame.guide)
-        mirrored.append(Frame(ImageOps.mirror(Image.fromarray(frame.pixels)), frame.plan).guide)
+        mirrored.append(Frame(cv2.flip(frame.pixels, 1), frame.plan).guide)
     return Handedness.of(good, [guide for guide in mirrored if guide is not None])

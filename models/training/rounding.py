@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
@@ -56,9 +55,9 @@ def needs_float32(model: Model) -> bool:
     tiles = len(spec.tiling.plan(*spec.frame_size).places)
     for image, plan in islice(model.good_images(), min(IMAGES, max(1, MOST_TILES // tiles))):
         # Changed a little, since the heads know the stored image by heart.
-        image = Image.fromarray(noisy(moved(np.asarray(image), 0.01, 0.01, 1), 2, 0))
+        pixels = noisy(moved(np.asarray(image), 0.01, 0.01, 1), 2, 0)
         exact, rounded = (
-            spec.network.raw_scores(Frame(image, plan).read(r).arrays) for r in runners
+            spec.network.raw_scores(Frame(pixels, plan).read(r).arrays) for r in runners
         )
         own = spec.fusion.fuse(exact)  # A higher score has a larger error, and may have one.
         for record in records:  # How much a head's error counts depends on the other heads.

@@ -100,4 +100,6 @@ def _plain_and_painted(model: Model, device: str) -> Iterator[list[Arrays]]:
     samples, rows = [Sample.of(*pair) for pair in images], model.evidence["image_rows"]
     for n, (image, plan) in enumerate(images):
         others = Blanking(zones, [*samples[:n], *samples[n + 1 :]])
-        yield [maps(Frame(image, plan, blanking=one), rows[n]) for one in (None, others)]
+        yield [
+            maps(Frame(np.asarray(image), plan, blanking=one), rows[n]) for one in (None, others)
+        ]

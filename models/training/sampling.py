@@ -1,11 +1,13 @@
 """Reads the good images once, and keeps a sample of their features. The sample has a fixed size."""
 
 import math
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import batched, chain, groupby, islice
 
 import cv2
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from models.backbones.base import Backbone
@@ -15,6 +17,7 @@ from models.heads.base import GRID
 from models.heads.training_set import Rows, Sample
 from models.images.disturbances import ordinary
 from models.images.drawn_defects import with_defects
+from models.images.tiling import Tile
 from models.runners.base import inputs
 from models.scoring.frames import Frame
 from models.training.job import Job
@@ -24,6 +27,9 @@ PATCHES = 60_000
 GRIDS = 256
 FLAWED_TILES = 160
 DISTURBED_TILES = 144
+GPU_BATCH = 16  # A CPU gains nothing from a batch.
+
+_Read = tuple[Tile, Tensor, Tensor]  # A tile, the features of its patches, and its token.
 
 
 class Collector:
@@ -66,10 +72,20 @@ class Sampler:
         self._patch_quota, self._grid_quota = Quota(PATCHES, tiles), Quota(GRIDS, frames)
         self._flaw_quota = Quota(min(FLAWED_TILES, tiles), tiles)
 
-    def add(self, frame: Frame, image: int, oddness: Oddness | None = None) -> None:
+    def read(self, tiles: Iterable[Tile]) -> Iterator[_Read]:
+        """Tiles of one shape share a batch, whichever frames they come from."""
+        for batch in batched(
+            tiles, 1 if self._backbone.device.type == "cpu" else GPU_BATCH, strict=False
+        ):
+            for _, group in groupby(batch, lambda tile: tile.pixels.shape):
+                alike = list(group)
+                patches, tokens = self._features(*(tile.pixels for tile in alike))
+                yield from zip(alike, patches.split(1), tokens.split(1), strict=True)
+
+    def add(self, tiles: Iterable[_Read], image: int, oddness: Oddness | None = None) -> None:
+        """Takes the tiles of one frame."""
         grid, whole = torch.zeros(1, GRID, GRID, self._backbone.config.features), torch.zeros(())
-        for tile in map(frame.tile, range(len(frame))):
-            patches, token = self._features(tile.pixels)
+        for tile, patches, token in tiles:
             if oddness:
                 oddness.add_tile(patches.flatten(0, 2))
             if self._flaw_quota.take():
@@ -88,9 +104,9 @@ class Sampler:
         collectors = self._good, self._flaws, self._grids, self._tokens
         return Sample(*(collector.rows(self._backbone.device) for collector in collectors))
 
-    def _features(self, pixels: np.ndarray) -> tuple[Tensor, Tensor]:
+    def _features(self, *pixels: np.ndarray) -> tuple[Tensor, Tensor]:
         with torch.inference_mode():
-            batch = torch.tensor(pixels, device=self._backbone.device)[None]
+            batch = torch.from_numpy(np.stack(pixels)).to(self._backbone.device)
             patches, token = self._backbone(halved(batch) if self._halve else batch)
         return patches.cpu(), token.cpu()
 
@@ -114,6 +130,11 @@ class Sampler:
         return torch.where(torch.from_numpy(near)[..., None], clean, patches)
 
 
+def _disturbed(frame: Frame, most_shift: float, rng: np.random.Generator) -> Frame:
+    copy = Frame(ordinary(frame.pixels, most_shift, rng), frame.plan)
+    return frame if copy.located and not copy.located.pose else copy
+
+
 def sample(
     job: Job, label: str, backbone: Backbone, halve: bool = False, oddness: Oddness | None = None
 ) -> tuple[Sample, np.ndarray]:
@@ -124,14 +145,26 @@ def sample(
     sampler = Sampler(backbone, halve, int(sum(1 + copies)), int((1 + copies) @ tiles), job.seed)
     # A locator undoes a shift. A large one could only push the part out of the frame.
     most_shift = 0.01 if job.tiling.locator else 0.06
-    thumbnails = []
-    for image, frame in enumerate(job.all_frames(label)):
-        thumbnails.append(frame.thumbnail)
-        sampler.add(frame, image, oddness)
-        if oddness:
-            oddness.end_image(frame.thumbnail)
-        for _ in range(copies[image]):
-            pixels = ordinary(frame.pixels, most_shift, rng)
-            copy = Frame(Image.fromarray(pixels), frame.plan)
-            sampler.add(frame if copy.located and not copy.located.pose else copy, image)
+
+    thumbnails: list[np.ndarray] = []
+    waiting: deque[tuple[int, int, bool]] = (
+        deque()
+    )  # Each frame's image, tiles, and if it is a copy.
+
+    def all_tiles() -> Iterator[Tile]:
+        for image, frame in enumerate(job.all_frames(label)):
+            thumbnails.append(frame.thumbnail)
+            for number in range(1 + copies[image]):
+                own = _disturbed(frame, most_shift, rng) if number else frame
+                waiting.append((image, len(own), number > 0))
+                yield from map(own.tile, range(len(own)))
+
+    features = sampler.read(all_tiles())
+    for first in features:
+        image, count, is_copy = waiting.popleft()
+        sampler.add(
+            chain([first], islice(features, count - 1)), image, None if is_copy else oddness
+        )
+        if oddness and not is_copy:
+            oddness.end_image(thumbnails[image])
     return sampler.result(), np.stack(thumbnails)

@@ -24,7 +24,7 @@ class Survey:
     digests: list[np.int64]
 
 
-def survey(files: Iterable[Path]) -> Survey:
+def survey(files: Iterable[Path], mosaic: str | None = None) -> Survey:
     found: dict[np.int64, tuple[Path, tuple[int, int]]] = {}
     ranges, whites, has_8_bits = [], [], False
     for file in files:
@@ -33,7 +33,7 @@ def survey(files: Iterable[Path]) -> Survey:
             found.setdefault(short_digest(data), (file, (photo.width, photo.height)))
             has_8_bits |= not photo.header.deep
             if photo.header.deep:
-                ranges.append(value_range(photo.samples()))
+                ranges.append(value_range(photo.samples(mosaic)))
                 whites.append(photo.header.white)
     # Files that state different ranges cannot share a window.
     plain, stated = has_8_bits or len(set(whites)) > 1, whites[0] if len(set(whites)) == 1 else None

@@ -13,6 +13,7 @@ from service.cli.refit import earlier_model, with_earlier_work
 from service.cli.shared import BackboneWeights, Fresh, Note, announce, progress
 from service.store import Store, check_name
 lazy from models.images.datasets import good_images
+lazy from models.images.raw import PixelFormat
 lazy from models.runners.base import uses_bfloat16
 lazy from models.scoring.rules import Rules
 lazy from models.storage.model import Spec
@@ -62,6 +63,13 @@ def fit(
             min=8, max=16, help="Bits that the camera uses of a 16-bit file. [default: found]"
         ),
     ] = None,
+    pixel_format: Annotated[
+        str | None,
+        typer.Option(
+            metavar="F",
+            help="The camera's format, such as BayerRG8, if grey files hold its mosaic.",
+        ),
+    ] = None,
     curvature: Annotated[
         float,
         typer.Option(min=-4, max=4, help="Negative is the Poincaré ball, positive the sphere."),
@@ -106,7 +114,11 @@ def fit(
         chosen = replace(chosen, budget=Budget(max_ms))
     rules = Rules(chosen.false_reject_rate if false_reject_rate is None else false_reject_rate)
     inspected = _region(region)  # Before --restart discards anything.
+    camera = PixelFormat.parse(pixel_format) if pixel_format else None
+    if camera and 8 < camera.bits < 16:
+        bit_depth = bit_depth or camera.bits
     earlier = earlier_model(name, fresh)
+    mosaic = camera.mosaic if camera else earlier.spec.levels.mosaic if earlier else None
     run_folder = _run_folder(name, resume, restart) if preset == "paper" else None
     fit_with = partial(
         fit_model,
@@ -115,6 +127,7 @@ def fit(
         backbone_weights=backbone_weights,
         region=inspected,
         bit_depth=bit_depth,
+        mosaic=mosaic,
         device=device,
         seed=seed,
         keep_outliers=keep_outliers,
@@ -166,6 +179,8 @@ def keep(name: str, fitted: Fitted, images: int, **notes: str) -> None:
         typer.echo("16-bit files are read with {} as black and {} as white.".format(*window))
     elif bits := spec.levels.bit_depth:
         typer.echo(f"16-bit files are read as coming from a {bits}-bit camera.")
+    if mosaic := spec.levels.mosaic:
+        typer.echo(f"Grey files are read as {mosaic} mosaics.")
     typer.echo(framing(spec, fitted.not_located))
     if spec.needs_float32:
         typer.echo("The parts are very uniform, so every CPU computes this model in float32.")

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-lazy import numpy as np
 
 from models.errors import GyroscanError, or_raise
 from service.cli.shared import AsJson, Reference, inspector_for, progress
@@ -112,7 +111,7 @@ def _text(cell: str) -> str:
 
 def _write_overlay(file: Path, result: Inspection, inspector: Inspector, target: Path) -> None:
 
-    frame = np.asarray(Photo(file.read_bytes()).decode(inspector.spec.levels))
+    frame = Photo(file.read_bytes()).pixels(inspector.spec.levels)
     target.parent.mkdir(parents=True, exist_ok=True)
     target.write_bytes(png(pictures.overlay(result.mask, frame)))
 

@@ -17,7 +17,7 @@ from models.training.teaching import teach
 from tests.support import ROOT, encode, verdicts, zone_rules
 
 FORMATS = [ROOT / "tests" / "data" / f"format-{n}" for n in range(1, checkpoint.FORMAT + 1)]
-FORMAT_1, FORMAT_2, FORMAT_3, FORMAT_4 = FORMATS
+FORMAT_1, FORMAT_2, FORMAT_3, *_ = FORMATS
 
 
 @pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)

@@ -12,9 +12,23 @@ from PIL import Image
 from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
 
 from loadtests.rig import workers
+from models.images.photo import Photo
+from models.images.raw import PixelFormat, Raw
+from models.images.synthetic import flange
+from models.inspector import Inspector
 from models.storage import checkpoint
 from service.launch import free_port, served
-from tests.support import ROOT, good, gyroscan, require, stained
+from tests.support import (
+    ROOT,
+    decode,
+    encode,
+    good,
+    gyroscan,
+    mosaic,
+    require,
+    stained,
+    write_images,
+)
 
 
 @pytest.fixture
@@ -82,6 +96,25 @@ def test_fit_says_what_it_inspects(run, good_files, tiny_backbone, tmp_path, opt
 )
 def test_fit_refuses_options_that_make_no_sense(run, good_files, options, said):
     assert said in run("fit", good_files[0].parent, "--name", "new", *options)[1]
+
+
+def test_a_model_of_bayer_files_inspects_raw_frames_and_a_new_fit_keeps_the_pattern(
+    run, store, tiny_backbone, tmp_path
+):
+    def frame(pixels):
+        return mosaic(pixels, "BayerGB").astype(np.uint16) * 16
+
+    write_images(tmp_path / "bayer", (frame(flange(seed)) for seed in range(12)))
+    fit = "fit", tmp_path / "bayer", "--name", "bayer", "--preset", "fast"
+    for options in (["--pixel-format", "BayerGB12"], []):
+        said, error = run(*fit, "--trunk-weights", tiny_backbone, *options)
+        assert not error and "BayerGB mosaics" in said and "12-bit camera" in said
+    inspector = Inspector(store.find("bayer").load(), "cpu")
+    for image, verdict in ((good(0), "pass"), (stained(0), "reject")):
+        pixels, raw = frame(decode(image)), Raw(384, 384, PixelFormat.parse("BayerGB12"))
+        output = inspector.frame(Photo(pixels.tobytes(), raw=raw)).read(inspector.runner)
+        as_raw, as_file = inspector.judge(output), inspector.inspect(encode(pixels))
+        assert (as_raw.verdict, as_raw.score) == (verdict, as_file.score)
 
 
 def test_the_reply_gives_the_pose(server):

@@ -1,0 +1,81 @@
+"""Reads a camera's raw buffer, whose size and GenICam pixel format are given beside it."""
+
+import math
+import re
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from models.errors import GyroscanError, UnreadableImage
+from models.images.header import Header, reduced
+
+# Values of over 8 bits take two bytes, little-endian, and lie in the low bits.
+PIXEL_FORMAT = r"^(Mono|RGB|BGR|Bayer(?:RG|GR|GB|BG))(8|10|12|14|16)$"
+# GenICam names a pattern by its first row.
+_DEMOSAIC = {
+    "BayerRG": cv2.COLOR_BayerRGGB2RGB,
+    "BayerGR": cv2.COLOR_BayerGRBG2RGB,
+    "BayerGB": cv2.COLOR_BayerGBRG2RGB,
+    "BayerBG": cv2.COLOR_BayerBGGR2RGB,
+}
+
+
+@dataclass(frozen=True)
+class PixelFormat:
+    colours: str  # Mono, RGB, BGR, BayerRG and so on.
+    bits: int
+
+    @classmethod
+    def parse(cls, name: str) -> PixelFormat:
+        if not (found := re.fullmatch(PIXEL_FORMAT, name)):
+            raise GyroscanError(
+                f"the pixel format {name!r} is not Mono, RGB, BGR, BayerRG, BayerGR, BayerGB or "
+                "BayerBG, followed by 8, 10, 12, 14 or 16. Set the camera to an unpacked format"
+            )
+        return cls(found[1], int(found[2]))
+
+    @property
+    def mosaic(self) -> str | None:
+        return self.colours if self.colours in _DEMOSAIC else None
+
+
+@dataclass(frozen=True)
+class Raw:
+    """Says how to read a buffer: row by row from the top, with nothing between the rows."""
+
+    width: int
+    height: int
+    format: PixelFormat
+
+    def __str__(self) -> str:
+        return f"{self.width}x{self.height}-{self.format.colours}{self.format.bits}"
+
+    def header(self, data: bytes) -> Header:
+        colours, bits = self.format.colours, self.format.bits
+        shape = self.height, self.width, *[3] * (colours in ("RGB", "BGR"))
+        deep = bits > 8
+        if len(data) != (length := math.prod(shape) * (1 + deep)):
+            raise UnreadableImage(
+                f"{self.width} x {self.height} px of {colours}{bits} are {length:,} bytes, "
+                f"and the body has {len(data):,}"
+            )
+
+        def read(shrink: int) -> np.ndarray:
+            pixels = np.frombuffer(data, "<u2" if deep else np.uint8).reshape(shape)
+            if self.format.mosaic:
+                return demosaiced(pixels, colours)
+            if colours == "BGR":
+                return cv2.cvtColor(reduced(pixels, shrink), cv2.COLOR_BGR2RGB)
+            return pixels
+
+        # Many cameras put 10 or 12 bits into a 16-bit format. So it states no white, like a PNG.
+        white = 2**bits - 1 if 8 < bits < 16 else None
+        return Header(self.width, self.height, read, deep, white, content=data)
+
+
+def demosaiced(mosaic: np.ndarray, pattern: str) -> np.ndarray:
+    """RGB pixels, by bilinear interpolation."""
+    if min(mosaic.shape) < 3:  # OpenCV would give black.
+        raise ValueError("it is too small for a Bayer pattern")
+    return cv2.cvtColor(mosaic, _DEMOSAIC[pattern])
