@@ -16,6 +16,7 @@ from service.store import replacing
 HERE = Path(__file__).parent
 WORK = HERE.parent / ".work"
 HOME = WORK / "bentoml"  # The store of the benchmarks' models.
+PEERS_PYTHON = "python3.14"  # anomalib needs kornia-rs, which has no build for 3.15.
 
 
 def read(name: str) -> dict[str, Any]:
@@ -73,7 +74,7 @@ def _peers_python() -> Path:
     """Installs anomalib in an environment of its own, on first use."""
     home = WORK / "peers-venv"
     if not (home / "ready").exists():
-        subprocess.run([sys.executable, "-m", "venv", home], check=True)
+        subprocess.run([PEERS_PYTHON, "-m", "venv", home], check=True)
         install = [home / "bin/pip", "install", "-r", HERE / "peers/requirements.txt"]
         subprocess.run(install, check=True, stdout=sys.stderr)
         subprocess.run([home / "bin/opt_in_out", "--opt_out"], check=True, stdout=sys.stderr)

@@ -25,6 +25,7 @@ from service import internals, logs
 from service.http.bento_inputs import EmbedInput, MaskInput, ScoreInput, Upload
 from service.http.paths import BENTO_PREFIX
 from service.http.uploads import while_connected
+from service.placement import place
 from service.replies import EmbeddingOf, EmbedReply, MaskFormat, ScoreReply
 from service.settings import load_settings
 from service.store import Store
@@ -35,11 +36,11 @@ if TYPE_CHECKING:
 log = logging.getLogger("gyroscan")
 
 internals.stop_usage_reports()
+internals.ignore_nvml_faults()
 settings = load_settings()
-CORES, ALL_GPUS = internals.cores_and_gpus()
-GPUS = ALL_GPUS if settings.device in ("auto", "cuda") else 0
-WORKERS = settings.workers or max(GPUS, 1)
-if WORKERS > 1:  # With this set, BentoML replaces no worker, and ends only when all have died.
+placement = place(settings)
+# With this set, BentoML replaces no worker, and ends only when all have died.
+if placement.workers > 1:
     os.environ.pop("BENTOML_CONTAINERIZED", None)
 
 
@@ -73,23 +74,27 @@ async def _start_engine() -> Engine:
 
     from service.engine.engine import Engine
     from service.engine.registry import Registry
+    from service.metrics import SHARED_FOLDER
 
-    cores = max(1, int(min(CORES, torch.get_num_threads()) / WORKERS))
+    all_cores = torch.get_num_threads()
+    cores = max(1, all_cores // placement.workers)
     torch.set_num_threads(1)  # For the event loop's thread: see `in_own_thread`.
     cv2.setNumThreads(0)  # Its jobs here are small, and requests already run side by side.
-    index = (bentoml.server_context.worker_index or 1) - 1
-    device = f"cuda:{index % GPUS}" if GPUS and torch.cuda.is_available() else settings.device
-    registry = Registry(_store(), _references(), device, settings.max_batch, cores)
-    engine = Engine(settings, registry, cores)
+    device = placement.device_of((bentoml.server_context.worker_index or 1) - 1)
+    sharing = Path(SHARED_FOLDER) if placement.shared and SHARED_FOLDER else None
+    registry = Registry(_store(), _references(), device, settings.max_batch, cores, sharing)
+    # A segmenter runs on the CPU. No other model needs its cores when the batches are shared.
+    engine = Engine(settings, registry, cores, all_cores if sharing else cores)
     await engine.start()
     return engine
 
 
 class _ServiceWithRawRoutes(bentoml.Service[Any]):  # type: ignore[misc]
     def to_asgi(self, is_main: bool = True) -> Any:
+        from service.http.connection import use_own_http_protocol
         from service.http.front import Front
 
-        internals.use_own_http_protocol(settings.connection_seconds)
+        use_own_http_protocol(settings.connection_seconds)
         app = cast(Starlette, super().to_asgi(is_main))
         internals.put_in_front(app, Front, settings=settings)
         return app
@@ -99,7 +104,7 @@ class _ServiceWithRawRoutes(bentoml.Service[Any]):  # type: ignore[misc]
     name="gyroscan",
     service_class=_ServiceWithRawRoutes,
     image=_image(),
-    workers=WORKERS,
+    workers=placement.workers,
     metrics={"enabled": False},  # BentoML's own metrics gain series for every unknown path.
     logging={"access": {"enabled": False}},
     # By default, `bentoml.depends` closes its connections every 100 calls, even if they are busy.
@@ -188,8 +193,8 @@ class Gyroscan:
         """Stops with a message now. Otherwise the workers would fail again and again."""
         from service.engine.cache import cache_for
 
-        if settings.device.startswith("cuda") and not ALL_GPUS:
-            raise GyroscanError("GYROSCAN_DEVICE asks for a GPU, and none was found")
+        if placement.fault:
+            raise GyroscanError(f"GYROSCAN_DEVICE asks for a GPU, but {placement.fault}")
         cache_for(settings)
         for reference in _store().to_serve(_references()):
             _store().find(reference).manifest()

@@ -1,27 +1,21 @@
-"""Everything that relies on the internals of BentoML or uvicorn. Both versions are pinned.
+"""Everything that relies on the internals of BentoML. Check this file to upgrade it."""
 
-To upgrade either one, check this file.
-"""
-
-import random
 import shutil
 import tempfile
-import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import bentoml
-import httptools
-import uvicorn.config
+import pynvml
 from bentoml._internal.configuration.containers import BentoMLContainer
 from bentoml._internal.models import ModelStore
-from bentoml._internal.resource import system_resources
+from bentoml._internal.resource import NvidiaGpuResource
 from bentoml._internal.server.http.traffic import TimeoutMiddleware
 from bentoml._internal.utils.analytics.usage_stats import do_not_track
 from opentelemetry.instrumentation.asgi import OpenTelemetryMiddleware
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 SWAGGER_FILES = ("bentoml._internal.server", "static_content")
 
@@ -31,10 +25,16 @@ def stop_usage_reports() -> None:
     do_not_track.cache_clear()
 
 
-def cores_and_gpus() -> tuple[float, int]:
-    """A container's CPU quota counts."""
-    found = system_resources()
-    return found["cpu"], len(found["nvidia.com/gpu"])
+def ignore_nvml_faults() -> None:
+    """BentoML counts GPUs through NVML, which fails after a driver update. We do not need it."""
+    count = NvidiaGpuResource.from_system
+
+    def count_or_none() -> list[int]:
+        with suppress(pynvml.NVMLError):
+            return count()
+        return []
+
+    setattr(NvidiaGpuResource, "from_system", staticmethod(count_or_none))  # noqa: B010
 
 
 def model_store_folder() -> Path:
@@ -72,55 +72,3 @@ def put_in_front(app: Starlette, middleware: Any, **options: Any) -> None:
     first = [entry for entry in entries if traced and entry.cls is OpenTelemetryMiddleware]
     rest = [e for e in entries if e.cls not in (OpenTelemetryMiddleware, TimeoutMiddleware)]
     app.user_middleware = [*first, Middleware(middleware, **options), *rest]
-
-
-def use_own_http_protocol(connection_seconds: int | None) -> None:
-    """BentoML always asks uvicorn for the protocol named "auto". Call this before it starts."""
-    Connection.seconds = connection_seconds
-    uvicorn.config.HTTP_PROTOCOLS["auto"] = f"{__name__}:Connection"
-
-
-class Connection(HttpToolsProtocol):
-    """uvicorn's HTTP protocol, with two changes.
-
-    It ignores an offer to upgrade the protocol. Java's client and `curl --http2` make that offer,
-    and httptools would then drop the request's body.
-
-    It closes an old connection after a reply, so that a balancer can choose another replica.
-    """
-
-    seconds: int | None = None
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        if self.seconds:
-            self.deadline = time.monotonic() + self.seconds * random.uniform(0.8, 1)
-
-    def data_received(self, data: bytes | memoryview) -> None:
-        self._unset_keepalive_if_required()
-        while data:
-            try:
-                self.parser.feed_data(data)
-                return
-            except httptools.HttpParserUpgrade as upgrade:
-                if self.parser.get_method() == b"CONNECT":
-                    break
-                data = self._head_without_upgrade() + data[upgrade.args[0] :]
-                self.parser = httptools.HttpRequestParser(self)
-            except httptools.HttpParserError:
-                break
-        self.send_400_response("Invalid HTTP request received.")
-
-    def _head_without_upgrade(self) -> bytes:
-        version = self.parser.get_http_version().encode()
-        lines = [b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, version)]
-        lines += [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
-        return b"\r\n".join([*lines, b"", b""])
-
-    def on_headers_complete(self) -> None:
-        if not self.parser.should_upgrade():
-            super().on_headers_complete()
-
-    def on_message_complete(self) -> None:
-        if not self.parser.should_upgrade():
-            super().on_message_complete()

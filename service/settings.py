@@ -20,6 +20,7 @@ class Settings(BaseSettings):
     models: str = ""
     device: str = Field(default="auto", pattern=rf"^(auto|({RUNNERS})(:\d+)?)$")
     workers: PositiveInt | None = None
+    shared_batches: bool | None = None
     max_batch: PositiveInt | None = None
 
     api_key: SecretStr | None = None

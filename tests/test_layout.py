@@ -30,7 +30,8 @@ def test_the_supervising_process_needs_no_torch():
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
 
 
-def test_one_file_uses_the_internals_of_bentoml_and_uvicorn():
-    private = re.compile(r"bentoml\._|_bentoml_|import uvicorn|from uvicorn")
+def test_one_file_uses_the_internals_of_bentoml_and_one_those_of_uvicorn():
     files = [*ROOT.glob("service/**/*.py"), *ROOT.glob("loadtests/**/*.py")]
-    assert [file.name for file in files if private.search(file.read_text())] == ["internals.py"]
+    owners = {r"bentoml\._|_bentoml_": "internals.py", "(import|from) uvicorn": "connection.py"}
+    for private, owner in owners.items():
+        assert [file.name for file in files if re.search(private, file.read_text())] == [owner]

@@ -1,9 +1,11 @@
 """What every runner offers, and how the runner for a device is chosen."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, ClassVar
 
 import numpy as np
@@ -20,6 +22,8 @@ from models.members import Members
 Arrays = dict[str, np.ndarray]
 Shape = tuple[int, ...]
 
+log = logging.getLogger("gyroscan")
+
 
 @dataclass(frozen=True)
 class TileOutput:
@@ -32,8 +36,9 @@ class Runner(ABC):
 
     name: ClassVar[str]  # torch's name for the kind of device.
     priority: ClassVar[int]  # `auto` takes the runner with the highest one that has a device.
-    max_batch: ClassVar[int]
+    max_batch: int
     lanes: ClassVar[int] = 1  # Batches that may run at the same time, each on its own thread.
+    shared: ClassVar[bool] = False  # Another process joins its batches with those of others.
 
     def __init__(self, detector: Detector, device: torch.device, exact: bool = False) -> None:
         """`exact` keeps the backbone in float32, even where 16 bits are faster."""
@@ -41,13 +46,23 @@ class Runner(ABC):
         detector.prepare(device, torch.float32 if exact else self.fast_type())
 
     @classmethod
-    @abstractmethod
-    def device_count(cls) -> int: ...
+    def is_installed(cls) -> bool:
+        """Whether the user would expect such a device to be used."""
+        return True
 
     @classmethod
-    @abstractmethod
+    def faults(cls) -> list[str | None]:
+        """For each device of this kind, why it cannot be used. The list is never empty."""
+        return [None]
+
+    @classmethod
+    def device_count(cls) -> int:
+        return cls.faults().count(None)
+
+    @classmethod
     def fast_type(cls) -> torch.dtype:
         """The fastest number type for the backbone's matrix products."""
+        return torch.float32
 
     @abstractmethod
     def warm_up(self, tile: Tile) -> None:
@@ -106,16 +121,35 @@ def _row(arrays: Arrays, index: int) -> Arrays:
 RUNNERS: Members[type[Runner]] = Members(__package__)
 
 
-def device_for(name: str) -> torch.device:
-    """`name` is auto, or a kind of device with an optional number: cpu, cuda, cuda:1."""
+def devices_for(name: str) -> list[torch.device]:
+    """`name` is auto, or a kind of device with an optional number: cpu, cuda, cuda:1.
+
+    Gives every device of that name that works, or else says why there is none.
+    """
+    if name == "auto":
+        return _best_devices()
     kind, _, number = name.partition(":")
-    if kind == "auto":
-        usable = (runner for runner in RUNNERS.values() if runner.device_count())
-        kind = max(usable, key=lambda runner: runner.priority).name
-    index, count = int(number or 0), RUNNERS[kind].device_count()
-    if index >= count:
-        raise GyroscanError(f"there is no device {kind}:{index}: torch sees {count} of that kind")
-    return torch.device("cpu") if kind == "cpu" else torch.device(kind, index)
+    faults = RUNNERS[kind].faults()
+    asked = [int(number)] if number else range(len(faults))
+    if asked[0] >= len(faults):
+        raise GyroscanError(f"there is no device {name}: torch sees {len(faults)} of that kind")
+    if usable := [index for index in asked if not faults[index]]:
+        return [torch.device(kind if kind == "cpu" else f"{kind}:{index}") for index in usable]
+    raise GyroscanError(f"the device {name} cannot be used: {faults[asked[0]]}")
+
+
+@cache
+def _best_devices() -> list[torch.device]:
+    runners = sorted(RUNNERS.values(), key=lambda runner: -runner.priority)
+    best = next(runner for runner in runners if runner.device_count())
+    for runner in runners[: runners.index(best) + 1]:
+        for fault in filter(None, runner.faults() if runner.is_installed() else ()):
+            log.warning("Using %s. A %s device is left out: %s", best.name, runner.name, fault)
+    return devices_for(best.name)
+
+
+def device_for(name: str) -> torch.device:
+    return devices_for(name)[0]
 
 
 def runner_for(detector: Detector, device: str = "auto", exact: bool = False) -> Runner:

@@ -13,10 +13,6 @@ class CpuRunner(Runner):
     max_batch = 4  # A larger batch does not fit the CPU's cache, and is no faster.
 
     @classmethod
-    def device_count(cls) -> int:
-        return 1
-
-    @classmethod
     def fast_type(cls) -> torch.dtype:
         return torch.bfloat16 if has_fast_bfloat16() else torch.float32
 

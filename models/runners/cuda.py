@@ -1,5 +1,7 @@
 """A detector on an NVIDIA GPU: half precision, pinned memory, and CUDA graphs on two streams."""
 
+import re
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -9,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from models import host
 from models.detectors.base import Detector, Tensors
 from models.images.tiling import Tile
 from models.runners.base import Runner, Shape, TileOutput, inputs
@@ -81,6 +84,20 @@ class Graph:
         return self.results
 
 
+def _lacks_kernels(index: int) -> str | None:
+    """A card runs kernels built for its own generation, or portable ones for an earlier card."""
+    major, minor = torch.cuda.get_device_capability(index)
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    for kind, *version in built:
+        first, second = map(int, version)
+        if (first, second) <= (major, minor) and (kind == "compute" or first == major):
+            return None
+    return (
+        f"{torch.cuda.get_device_name(index)} has compute capability {major}.{minor}, and this "
+        f"torch is built for {', '.join(dict.fromkeys(f'{a}.{b}' for _, a, b in built))}"
+    )
+
+
 class CudaRunner(Runner):
     name = "cuda"
     priority = 10
@@ -95,8 +112,17 @@ class CudaRunner(Runner):
         self._constants: list[Tensor] = []
 
     @classmethod
-    def device_count(cls) -> int:
-        return torch.cuda.device_count() if torch.cuda.is_available() else 0
+    def is_installed(cls) -> bool:
+        return host.has_nvidia_driver()
+
+    @classmethod
+    def faults(cls) -> list[str | None]:
+        try:
+            with warnings.catch_warnings(action="ignore"):  # They say what `_lacks_kernels` says.
+                torch.cuda.init()
+        except (RuntimeError, AssertionError) as error:  # The second is from a build for CPUs.
+            return [str(error).partition(". ")[0]]
+        return [_lacks_kernels(index) for index in range(torch.cuda.device_count())]
 
     @classmethod
     def fast_type(cls) -> torch.dtype:

@@ -147,7 +147,8 @@ class Batcher:
             return
         seconds = time.monotonic() - start
         self.times.note(len(batch), seconds)
-        self._sizes.observe(len(batch))
+        if not self._runner.shared:
+            self._sizes.observe(len(batch))
         _MODEL_SECONDS.observe(seconds)
         for waiting in dict.fromkeys(waiting for waiting, _ in batch):
             if not waiting.frame.unfinished:

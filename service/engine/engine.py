@@ -5,12 +5,12 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-
-import numpy as np
+from functools import partial
 
 from models.errors import Uninspectable
 from models.images.encoding import png
 from models.images.photo import Photo
+from models.images.raw import Raw
 from models.scoring import pictures
 from models.scoring.result import Inspection
 from service.engine.admission import Memory
@@ -36,6 +36,7 @@ class Order:
     image: bytes
     model: str | None = None  # NAME or NAME:VERSION.
     part_id: str | None = None
+    raw: Raw | None = None  # Set if the image is a camera's buffer and not a file.
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,15 @@ class Inspected:
 
 
 class Engine:
-    def __init__(self, settings: Settings, registry: Registry, cores: int) -> None:
-        self.registry, self._settings, self._cores = registry, settings, cores
+    def __init__(
+        self, settings: Settings, registry: Registry, cores: int, segment_cores: int = 0
+    ) -> None:
+        self.registry, self._settings, self._cores = registry, settings, segment_cores or cores
         self._cache, self._helpers = cache_for(settings), Helpers(max(2, cores))
         self._memory = Memory(settings.memory_mib * MIB // 2)
-        self._pipeline = Pipeline(self._cache, self._memory, self._helpers, settings.max_pixels)
+        self._pipeline = Pipeline(
+            self._cache, self._memory, self._helpers, settings.max_pixels, cores
+        )
         self._repeats, self._segmenting = Repeats(self._cache), asyncio.Lock()
 
     async def start(self) -> None:
@@ -93,7 +98,9 @@ class Engine:
     async def segment(self, order: Order) -> tuple[bytes, ModelName]:
         """A PNG of labels. Images take turns, since each one uses every core."""
         async with self._using(order, LoadedSegmenter) as (model, _):
-            photo = await self._helpers.run(lambda: Photo(order.image, self._settings.max_pixels))
+            photo = await self._helpers.run(
+                partial(Photo, order.image, self._settings.max_pixels, order.raw)
+            )
             needed = photo.width * photo.height * SEGMENT_BYTES_A_PIXEL
 
             def labels() -> bytes:
@@ -106,7 +113,7 @@ class Engine:
     async def _inspect(self, operation: str, order: Order) -> AsyncIterator[Inspected]:
         async with self._using(order, LoadedInspector) as (model, deadline):
             start, inspector = time.monotonic(), model.inspector
-            output, cached = await self._pipeline.output(model, order.image, deadline)
+            output, cached = await self._pipeline.output(model, order.image, order.raw, deadline)
             repeated = False
             if order.part_id and not inspector.spec.rules.allow_repeats:
                 name = model.name.name
@@ -149,7 +156,6 @@ def _draw(order: Order, done: Inspected, format: MaskFormat) -> bytes:
         reply = MaskReply.of(done.inspection, done.model.name, done.cached, order.part_id)
         return reply.model_dump_json().encode()
     if format == "overlay":
-        photo = Photo(order.image, mask.width * mask.height)
-        frame = photo.decode(done.model.inspector.spec.levels)
-        return png(pictures.overlay(mask, np.asarray(frame)))
+        photo = Photo(order.image, mask.width * mask.height, order.raw)
+        return png(pictures.overlay(mask, photo.pixels(done.model.inspector.spec.levels)))
     return png(mask.pixels() if format == "mask" else pictures.colours(mask.heat()))

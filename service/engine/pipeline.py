@@ -1,12 +1,14 @@
 """From an image's bytes to the network's output: cache, admission, decoding and batching."""
 
 import asyncio
-import hashlib
 import time
 from dataclasses import dataclass
 from functools import partial
 
+import xxhash
+
 from models.images.photo import Photo
+from models.images.raw import Raw
 from models.scoring.frames import Frame
 from models.scoring.output import NetworkOutput
 from service import metrics
@@ -16,11 +18,13 @@ from service.engine.loaded_model import LoadedInspector
 from service.engine.threads import Helpers
 
 AFTER_REPLY = 0.001  # Bookkeeping waits this many seconds, so that it does not delay the reply.
-SMALL_BODY = 512 * 1024  # Hashing this much is faster than waking a thread.
+# With up to so many bytes, hashing and reading a header are faster than waking a thread.
+QUICK_HASH, SMALL_JPEG = 16 * 2**20, 512 * 1024
 JPEG = b"\xff\xd8"
 # The fixed cost of one decoding. Without it, one tiny image would make all images seem slow.
 OVERHEAD_PIXELS = 250_000
 BYTES_A_PIXEL = {False: 8, True: 16}  # At the peak of decoding, for 8-bit and for 16-bit files.
+FEW_PIXELS = 1_500_000  # Decoding this many holds up the event loop for only a few milliseconds.
 FEW_PATCHES = 4096  # Judging this many is faster than waking a thread.
 
 
@@ -37,7 +41,10 @@ class _SharedPass:
 
 
 class Pipeline:
-    def __init__(self, cache: Cache, memory: Memory, helpers: Helpers, max_pixels: int) -> None:
+    def __init__(
+        self, cache: Cache, memory: Memory, helpers: Helpers, max_pixels: int, cores: int
+    ) -> None:
+        self._one_core = cores == 1
         self._cache, self._memory, self._helpers = cache, memory, helpers
         self._max_pixels, self._backlog = max_pixels, Backlog()
         self._pixel_seconds = 0.0  # What decoding has cost lately.
@@ -45,15 +52,18 @@ class Pipeline:
         self._not_yet_cached: dict[str, tuple[NetworkOutput, asyncio.Task[None]]] = {}
 
     async def output(
-        self, model: LoadedInspector, image: bytes, deadline: float
+        self, model: LoadedInspector, image: bytes, raw: Raw | None, deadline: float
     ) -> tuple[NetworkOutput, bool]:
         """The output, and whether it came without a pass of its own through the network."""
-        digest = await self._helpers.run_if(len(image) > SMALL_BODY, lambda: hashlib.sha256(image))
-        key = f"gyroscan:{model.inspector.fingerprint[:32]}:{digest.hexdigest()}"
+        # SHA-256 would take longer than all else that is done to a large raw frame.
+        digest = await self._helpers.run_if(
+            len(image) > QUICK_HASH, partial(xxhash.xxh3_128_hexdigest, image)
+        )
+        key = f"gyroscan:{model.inspector.fingerprint[:32]}:{digest}{f':{raw}' if raw else ''}"
         shared = self._running.get(key)
         joined = shared is not None and not shared.task.cancelling()
         if shared is None or not joined:
-            task = asyncio.create_task(self._cached_or_new(key, model, image, deadline))
+            task = asyncio.create_task(self._cached_or_new(key, model, image, raw, deadline))
             shared = self._running[key] = _SharedPass(task)
         shared.requests += 1
         try:
@@ -68,14 +78,14 @@ class Pipeline:
         return output, cached or joined
 
     async def _cached_or_new(
-        self, key: str, model: LoadedInspector, image: bytes, deadline: float
+        self, key: str, model: LoadedInspector, image: bytes, raw: Raw | None, deadline: float
     ) -> tuple[NetworkOutput, bool]:
         with metrics.STAGES.labels("cache").time():
             if key in self._not_yet_cached:
                 return self._not_yet_cached[key][0], True
             if entry := await self._cache.get(key):
                 return NetworkOutput.from_bytes(entry), True
-        output = await self._compute(model, image, deadline)
+        output = await self._compute(model, image, raw, deadline)
         self._not_yet_cached[key] = output, asyncio.create_task(self._keep(key, model, output))
         return output, False
 
@@ -89,11 +99,11 @@ class Pipeline:
             self._not_yet_cached.pop(key, None)
 
     async def _compute(
-        self, model: LoadedInspector, image: bytes, deadline: float
+        self, model: LoadedInspector, image: bytes, raw: Raw | None, deadline: float
     ) -> NetworkOutput:
         # The headers of other formats can be slow to read, even in a small file.
-        quick = len(image) <= SMALL_BODY and image.startswith(JPEG)
-        photo = await self._helpers.run_if(not quick, lambda: Photo(image, self._max_pixels))
+        quick = raw or (len(image) <= SMALL_JPEG and image.startswith(JPEG))
+        photo = await self._helpers.run_if(not quick, partial(Photo, image, self._max_pixels, raw))
         plan = model.inspector.spec.tiling.plan(photo.width, photo.height)
         pixels = photo.width * photo.height
         effort = pixels + OVERHEAD_PIXELS
@@ -109,6 +119,8 @@ class Pipeline:
 
         with self._backlog.admit(work, deadline - time.monotonic()):
             async with self._memory.lend(pixels * BYTES_A_PIXEL[photo.header.deep]):
-                frame = await self._helpers.run(decode, pixels)
+                # A thread helps only if there is a core for it, and other frames to work on.
+                here = quick and pixels <= FEW_PIXELS and (self._one_core or len(self._running) < 2)
+                frame = decode() if here else await self._helpers.run(decode, pixels)
                 work.decoding_seconds, work.tiles = 0, frame.unfinished
                 return await model.batcher.read(frame, deadline)

@@ -5,20 +5,22 @@ import ctypes
 import logging
 import os
 import time
+from pathlib import Path
 
 from models.errors import GyroscanError, UnknownModel
 from models.inspector import Inspector
 from models.runners.base import RUNNERS, device_for
+from models.storage.model import Model
 from service import metrics
 from service.engine.batching import Batcher
 from service.engine.errors import Unavailable
 from service.engine.loaded_model import LoadedInspector, LoadedModel, LoadedSegmenter
-from service.engine.threads import Device, in_own_thread
+from service.engine.sharing.client import SharedRunner
+from service.engine.threads import STUCK_SECONDS, Device, in_own_thread
 from service.store import Store, Version
 
 WATCH_SECONDS = 0.5
 RETRY_SECONDS = 30
-STUCK_SECONDS = 60
 SELF_TEST_TRIES = 5
 
 
@@ -33,12 +35,22 @@ def _free_memory() -> None:
 
 class Registry:
     def __init__(
-        self, store: Store, references: str, device: str, max_batch: int | None, cores: int
+        self,
+        store: Store,
+        references: str,
+        device: str,
+        max_batch: int | None,
+        cores: int,
+        sharing: Path | None = None,
     ) -> None:
-        """`references` is like GYROSCAN_MODELS. If it is empty, every new name is served too."""
+        """`references` is like GYROSCAN_MODELS. If it is empty, every new name is served too.
+
+        With `sharing`, the models run in a batch server, which the workers find in that folder.
+        """
         self._store, self._references = store, references
-        self._device_name, self._max_batch = device, max_batch
-        self._device = Device(RUNNERS[device_for(device).type].lanes, cores)
+        self._device_name, self._max_batch, self._sharing = device, max_batch, sharing
+        runner = SharedRunner if sharing else RUNNERS[device_for(device).type]
+        self._device = Device(runner.lanes, cores)
         self.current: dict[str, LoadedModel] = {}
         self._defaults: dict[type, str] = {}  # For requests that name no model.
         self._replaced: list[LoadedModel] = []
@@ -92,7 +104,7 @@ class Registry:
 
     async def _load_inspector(self, version: Version) -> LoadedInspector:
         model = await in_own_thread(version.load)
-        inspector = await in_own_thread(lambda: Inspector(model, self._device_name))
+        inspector = await in_own_thread(lambda: self._inspector(version, model))
         # A CPU keeps its kernels for each thread, so only the serving thread can warm them up.
         # Once frames are arriving, that thread must not be held up.
         run = in_own_thread if self._serving else self._device.run
@@ -104,6 +116,11 @@ class Registry:
         one_tile = (time.perf_counter() - start) / tiles
         batcher = Batcher(version.name, inspector.runner, self._device, self._max_batch, one_tile)
         return LoadedInspector(version, model, inspector, batcher)
+
+    def _inspector(self, version: Version, model: Model) -> Inspector:
+        if not self._sharing:
+            return Inspector(model, self._device_name)
+        return Inspector(model, SharedRunner(version, model, self._device_name, self._sharing))
 
     async def follow_store(self) -> None:
         while True:

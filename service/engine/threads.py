@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import torch
 
-SLOW_SECONDS = 10
+SLOW_SECONDS, STUCK_SECONDS = 10, 60
 LARGE_FRAME = 2_000_000  # Pixels.
 
 

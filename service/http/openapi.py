@@ -4,6 +4,7 @@ from typing import Any
 
 from fastapi import FastAPI
 
+from service.http.parameters import NoParameters
 from service.replies import LONGEST_PART_ID, ErrorReply
 
 _MEANINGS = {
@@ -21,7 +22,7 @@ _FORM = {
     "schema": {"type": "object", "required": ["image"], "properties": {"image": _FILE["schema"]}}
 }
 _BODY = {
-    "description": "A JPEG, PNG, BMP, TIFF, PGM/PPM or WebP file, as the camera saved it.",
+    "description": "A JPEG, PNG, BMP, TIFF, PGM/PPM or WebP file, or a camera's raw frame.",
     "required": True,
     "content": {"multipart/form-data": _FORM, "application/octet-stream": _FILE},
 }
@@ -48,20 +49,18 @@ def errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
     return {status: {"description": _MEANINGS[status], "content": content} for status in statuses}
 
 
-TAKES_IMAGE: dict[str, Any] = {
-    "openapi_extra": {"requestBody": _BODY, "parameters": [_PART_ID]},
-    "responses": {
-        status: {"description": why, "model": ErrorReply} for status, why in _MEANINGS.items()
-    },
-}
-GIVES_PICTURE: dict[str, Any] = TAKES_IMAGE | {
-    "responses": {200: _PICTURE, **TAKES_IMAGE["responses"]}
-}
 _LABELS = {
     "description": "A PNG of labels: 0 for background, clusters from 1",
     "content": {"image/png": _FILE},
 }
-GIVES_LABELS: dict[str, Any] = TAKES_IMAGE | {"responses": {200: _LABELS, **errors(*_MEANINGS)}}
+_ERRORS = {status: {"description": why, "model": ErrorReply} for status, why in _MEANINGS.items()}
+GIVES_PICTURE = {200: _PICTURE, **_ERRORS}
+GIVES_LABELS = {200: _LABELS, **errors(*_MEANINGS)}
+
+
+def takes_image(parameters: type[NoParameters], responses: Any = _ERRORS) -> dict[str, Any]:
+    extra = {"requestBody": _BODY, "parameters": [*parameters.documented(), _PART_ID]}
+    return {"openapi_extra": extra, "responses": responses}
 
 
 def describe_key(api: FastAPI) -> None:

@@ -5,10 +5,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from http import HTTPStatus
 from pathlib import Path
-from typing import Annotated
 
-from fastapi import FastAPI, Query, Request, Response
-from fastapi.exceptions import RequestValidationError
+from fastapi import FastAPI, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse, PlainTextResponse
 from fastapi.staticfiles import StaticFiles
@@ -22,11 +20,11 @@ from service import __version__, internals, metrics
 from service.engine.engine import Engine, Inspected, Order
 from service.engine.loaded_model import LoadedInspector, LoadedModel, LoadedSegmenter
 from service.http import openapi
-from service.http.errors import describe_invalid
 from service.http.gate import error_reply, fault_reply
+from service.http.openapi import takes_image
+from service.http.parameters import EmbedParameters, ImageParameters, MaskParameters, NoParameters
 from service.http.uploads import image_of, while_connected
 from service.replies import (
-    EmbeddingOf,
     EmbedReply,
     Health,
     MaskFormat,
@@ -35,7 +33,6 @@ from service.replies import (
     ScoreReply,
 )
 
-Model = Annotated[str | None, Query(description="Needed when several models are loaded.")]
 CONSOLE = Path(__file__).with_name("console")
 
 api = FastAPI(
@@ -53,26 +50,14 @@ def _engine() -> Engine:
     return api.state.engine
 
 
-def _check_parameters(request: Request) -> None:
-    """Refuses a parameter that would be ignored, such as a threshold."""
-    if request.scope["query_string"]:
-        known = [parameter.alias for parameter in request.scope["route"].dependant.query_params]
-        for name in request.query_params:
-            if name not in known or len(request.query_params.getlist(name)) > 1:
-                raise GyroscanError(
-                    f"the parameter {name!r} is unknown or repeated: "
-                    f"{request.scope['path']} takes {', '.join(known) or 'none'}"
-                )
-
-
 @asynccontextmanager
 async def _order(
-    request: Request, model: str | None, kind: type[LoadedModel] = LoadedInspector
+    request: Request, given: ImageParameters, kind: type[LoadedModel] = LoadedInspector
 ) -> AsyncIterator[Order]:
-    _check_parameters(request)
-    _engine().registry.choose(model, kind)  # Refuses a wrong name before the upload.
+    raw = given.raw
+    _engine().registry.choose(given.model, kind)  # Refuses a wrong name before the upload.
     async with api.state.uploads.receive(request) as body, while_connected(request):
-        yield Order(image_of(body), model, request.scope["part_id"])
+        yield Order(image_of(body), given.model, request.scope["part_id"], raw)
 
 
 def _json(reply: BaseModel) -> Response:
@@ -94,31 +79,31 @@ def mask_response(
     return Response(content, headers=headers, media_type=media_type)
 
 
-@api.post("/score", response_model=ScoreReply, **openapi.TAKES_IMAGE)
-async def score(request: Request, model: Model = None) -> Response:
+@api.post("/score", response_model=ScoreReply, **takes_image(ImageParameters))
+async def score(request: Request) -> Response:
     """The verdict on one frame. Only `pass` lets a part through."""
-    async with _order(request, model) as order:
+    async with _order(request, ImageParameters.read(request)) as order:
         return _json(await _engine().score(order))
 
 
-@api.post("/mask", response_model=MaskReply, **openapi.GIVES_PICTURE)
-async def mask(request: Request, format: MaskFormat = "mask", model: Model = None) -> Response:
+@api.post("/mask", response_model=MaskReply, **takes_image(MaskParameters, openapi.GIVES_PICTURE))
+async def mask(request: Request) -> Response:
     """Where the defects are, at the frame's size. The mask is empty if the part passes."""
-    async with _order(request, model) as order:
-        return mask_response(*await _engine().mask(order, format), format)
+    async with _order(request, given := MaskParameters.read(request)) as order:
+        return mask_response(*await _engine().mask(order, given.format), given.format)
 
 
-@api.post("/embed", response_model=EmbedReply, **openapi.TAKES_IMAGE)
-async def embed(request: Request, of: EmbeddingOf = "sp_vae", model: Model = None) -> Response:
+@api.post("/embed", response_model=EmbedReply, **takes_image(EmbedParameters))
+async def embed(request: Request) -> Response:
     """One point for the frame: the gyrobarycentre of its patches in that model's space."""
-    async with _order(request, model) as order:
-        return _json(await _engine().embed(order, of))
+    async with _order(request, given := EmbedParameters.read(request)) as order:
+        return _json(await _engine().embed(order, given.of))
 
 
-@api.post("/segment", response_class=Response, **openapi.GIVES_LABELS)
-async def segment(request: Request, model: Model = None) -> Response:
+@api.post("/segment", response_class=Response, **takes_image(ImageParameters, openapi.GIVES_LABELS))
+async def segment(request: Request) -> Response:
     """Regions of tissue, by a stored segmenter. For research, not for diagnosis."""
-    async with _order(request, model, LoadedSegmenter) as order:
+    async with _order(request, ImageParameters.read(request), LoadedSegmenter) as order:
         labels, used = await _engine().segment(order)
     headers = {"X-Model": f"{used.name}:{used.version}"}
     return Response(labels, headers=headers, media_type="image/png")
@@ -127,7 +112,7 @@ async def segment(request: Request, model: Model = None) -> Response:
 @api.get("/models", responses=openapi.errors(400, 401, 403))
 async def models(request: Request) -> ModelsReply:
     """The loaded models."""
-    _check_parameters(request)
+    NoParameters.read(request)
     return ModelsReply(models=[model.describe() for model in _engine().registry.current.values()])
 
 
@@ -181,11 +166,6 @@ openapi.describe_key(api)
 @api.exception_handler(Exception)
 async def _fault(_: Request, error: Exception) -> Response:
     return fault_reply(error)
-
-
-@api.exception_handler(RequestValidationError)
-async def _bad_parameter(_: Request, error: RequestValidationError) -> Response:
-    return fault_reply(describe_invalid(error.errors()))
 
 
 @api.exception_handler(HTTPException)

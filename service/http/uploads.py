@@ -3,7 +3,7 @@
 import asyncio
 import io
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,10 +15,11 @@ from starlette.requests import ClientDisconnect, Request
 
 from models.errors import GyroscanError
 from service.engine.errors import Overloaded
+from service.http.connection import READ_REST
 from service.http.errors import BodyTooLarge, UploadTimeout
 from service.settings import MIB, Settings
 
-SMALL = 4 * MIB
+SMALL, MOST_SPARE = 4 * MIB, 128 * MIB
 # A form may have extra fields, such as a note. But the sender of these expects them to act.
 _SETTING = re.compile(r"model|format|of|threshold|false.reject.rate|least.area|(x.)?part.?id", re.I)
 
@@ -46,25 +47,49 @@ class Uploads:
     def __init__(self, settings: Settings) -> None:
         self._limit, self._seconds = settings.max_body_mib * MIB, settings.upload_seconds
         self._budget, self._held = settings.memory_mib * MIB // 2, 0
+        self._spare: dict[int, io.BytesIO] = {}  # The last large body, by its length.
 
     @asynccontextmanager
     async def receive(self, request: Request) -> AsyncIterator[bytes | Form]:
         """The body counts against the memory budget until the block ends."""
-        self._check(int(request.headers.get("content-length", 0)))
-        buffer, size = io.BytesIO(), 0
+        self._check(length := int(request.headers.get("content-length", 0)))
+        size = 0
+
+        def count(more: int) -> None:
+            nonlocal size
+            size, self._held = size + more, self._held + more
+            self._check(size)
+            self._require_room(size)
+
         try:
             try:
                 async with asyncio.timeout(self._seconds):
-                    async for chunk in request.stream():
-                        size, self._held = size + buffer.write(chunk), self._held + len(chunk)
-                        self._check(size)
-                        self._require_room(size)
+                    data = await self._read(request, length, count)
             except TimeoutError:
                 raise UploadTimeout(f"the image did not arrive within {self._seconds} s") from None
-            body = await _parsed(buffer, request)
+            body = await _parsed(data, request)
+            del data  # A form holds its own copy.
             yield body
         finally:
             self._held -= size
+
+    async def _read(self, request: Request, length: int, count: Callable[[int], None]) -> bytes:
+        pieces, more = io.BytesIO(), True
+        while more:
+            if (message := await request.receive())["type"] == "http.disconnect":
+                raise ClientDisconnect
+            count(pieces.write(message["body"]))
+            if (more := message.get("more_body", False)) and length and READ_REST in request.scope:
+                # A camera's frames all have one length, and new memory is slow to touch. BytesIO
+                # makes a copy by itself if the last frame is still in use.
+                whole = self._spare.pop(length, None) or io.BytesIO(bytes(length))
+                whole.seek(0)
+                start = whole.write(pieces.getvalue())
+                await request.scope[READ_REST](whole.getbuffer()[start:], count)
+                if SMALL < length <= MOST_SPARE:
+                    self._spare = {length: whole}
+                return whole.getvalue()
+        return pieces.getvalue()
 
     def _check(self, size: int) -> None:
         if size > self._limit:
@@ -109,9 +134,7 @@ async def while_connected(request: Request) -> AsyncIterator[None]:
         raise ClientDisconnect from None
 
 
-async def _parsed(buffer: io.BytesIO, request: Request) -> bytes | Form:
-    with buffer:
-        body = buffer.getvalue()
+async def _parsed(body: bytes, request: Request) -> bytes | Form:
     kind, options = parse_options_header(request.headers.get("content-type"))
     if kind.lower() == b"multipart/form-data" and body.startswith((b"--", b"\r\n")):
         return await asyncio.to_thread(_parse_form, body, options.get(b"boundary", b""))

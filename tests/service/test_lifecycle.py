@@ -14,6 +14,7 @@ from types import SimpleNamespace
 
 import httpx
 import numpy as np
+import pytest
 
 from loadtests.load import Client, Reply, back_to_back, unseen
 from loadtests.rig import haproxy, metric, workers
@@ -22,6 +23,12 @@ from models.storage import checkpoint
 from service.launch import served
 from service.store import Store
 from tests.support import ROOT, decode, encode, eventually, good, require, stained, verdict
+
+BROKEN_NVML = """
+class NVMLError(Exception): ...
+NVMLError_LibraryNotFound = NVMLError_DriverNotLoaded = LookupError
+def nvmlInit(): raise NVMLError("Driver/library version mismatch")
+"""
 
 
 @contextmanager
@@ -108,6 +115,42 @@ def test_two_workers_share_metrics_and_a_killed_one_comes_back(home, store, tiny
             for part in range(30)
         ]
         assert frozen == ["pass"] + ["uninspectable"] * 29
+
+
+def test_workers_share_a_batch_server_that_comes_back_and_ends_with_them(
+    home, store, tiny_model, tiny_inspector, tmp_path
+):
+    env = {"BENTOML_HOME": str(home), "GYROSCAN_WORKERS": "2", "GYROSCAN_SHARED_BATCHES": "true"}
+    # This module stands for a GPU driver that was updated without a restart.
+    (tmp_path / "pynvml.py").write_text(BROKEN_NVML)
+    with served([], tmp_path / "log", env | {"PYTHONPATH": str(tmp_path)}) as server:
+
+        def batch_servers():
+            return [child for worker in workers(server) for child in worker.children()]
+
+        eventually(lambda: server.log.read_text().count("Serving flange") == 2)
+        (first,) = batch_servers()
+        images = [image(seed) for seed in range(24) for image in (good, stained)]
+        with ThreadPoolExecutor(16) as pool:
+            found = pool.map(lambda one: server.client.post("/score", content=one).json(), images)
+        expected = [tiny_inspector.inspect(image).score for image in images]
+        assert [reply["score"] for reply in found] == pytest.approx(expected, rel=0.02, abs=0.02)
+        assert metric(server, "gyroscan_batch_size_sum") == len(images) + 2  # With the self-tests.
+
+        store.activate(newer := store.add("flange", with_threshold(tiny_model, 1e5)))
+        eventually(lambda: server.log.read_text().count(f"Serving {newer}") == 2)
+        store.activate(older := store.add("flange", tiny_model))
+        eventually(lambda: server.log.read_text().count(f"Serving {older}") == 2)
+
+        with under_load(server.port) as replies:
+            first.kill()
+            (second,) = eventually(lambda: [one for one in batch_servers() if one != first])
+            done = metric(server, "gyroscan_verdicts_total")
+            eventually(lambda: metric(server, "gyroscan_verdicts_total") > done + 30)
+        assert {r.json().get("verdict", r.status) for r in replies} <= {"reject", 503}
+        eventually(lambda: metric(server, "gyroscan_ready") == 1)
+        assert metric(server, "gyroscan_cache_up") == 1
+    eventually(lambda: not second.is_running() or second.status() == "zombie")
 
 
 def test_replicas_share_a_cache_and_one_stops_without_loss(shared_home, redis, tmp_path):

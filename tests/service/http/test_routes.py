@@ -109,7 +109,7 @@ def test_an_uninspectable_frame_has_a_reason_and_no_mask(server):
         ("/score?model=cap", {"content": good(0)}, (404, "unknown_model"), "flange"),
         ("/mask?format=gif", {"content": good(0)}, (400, "invalid_request"), "format"),
         ("/score?threshold=1000", {"content": good(0)}, (400, "invalid_request"), "'threshold'"),
-        ("/embed?format=json", {"content": good(0)}, (400, "invalid_request"), "takes of, model"),
+        ("/embed?format=json", {"content": good(0)}, (400, "invalid_request"), "pixel_format, of"),
         ("/mask?model=a&model=flange", {"content": good(0)}, (400, "invalid_request"), "repeated"),
         (
             "/score",
