@@ -29,12 +29,17 @@ from models.storage.model import Model
 from models.training.fit import fit
 from models.training.presets import PRESETS
 from service.launch import served
+from service.placement import place
+from service.settings import load_settings
 from service.store import Store
 
 IMAGES, SIDE = 300, 600
 SECONDS = 3
-# Workers of the service, client processes, and connections of each client process.
-LOADS = [(1, 1, 1), (1, 2, 32), (6, 4, 32)]
+# Settings of the service, and loads: client processes, and the connections of each.
+SERVICES = {
+    "One worker": ({"GYROSCAN_WORKERS": "1"}, [(1, 1), (2, 32)]),
+    "Default": ({}, [(1, 1), (4, 64)]),
+}
 
 
 def send(port: int, files: list[Path], connections: int) -> list[Reply]:
@@ -88,17 +93,20 @@ class Bench:
 
     def http(self) -> None:
         Store(self.folder / "models").add("flange", self.model("balanced"))
-        for workers, processes, connections in LOADS:
-            env = {"BENTOML_HOME": str(self.folder), "GYROSCAN_WORKERS": str(workers)}
-            with served([], self.folder / "log", env) as service:
-                while service.log.read_text().count("Serving flange") < workers:
-                    time.sleep(0.1)
-                with multiprocessing.get_context("fork").Pool(processes) as pool:
-                    jobs = [(service.port, self.files, connections)] * processes
-                    replies = [reply for part in pool.starmap(send, jobs) for reply in part]
-                tiles, batches, _ = batching_totals(service)
-            result = summary(replies) | {"mean_batch": tiles / batches}
-            record("gpu", ["http", f"{workers} workers, {processes * connections} clients"], result)
+        for label, (env, loads) in SERVICES.items():
+            workers = int(env.get("GYROSCAN_WORKERS") or place(load_settings()).workers)
+            with served(
+                [], self.folder / "log", env | {"BENTOML_HOME": str(self.folder)}
+            ) as service:
+                service.wait_for_workers(workers)
+                for processes, connections in loads:
+                    before = batching_totals(service)
+                    with multiprocessing.get_context("fork").Pool(processes) as pool:
+                        jobs = [(service.port, self.files, connections)] * processes
+                        replies = [reply for part in pool.starmap(send, jobs) for reply in part]
+                    tiles, batches, _ = batching_totals(service) - before
+                    result = summary(replies) | {"mean_batch": tiles / batches, "workers": workers}
+                    record("gpu", ["http", f"{label}, {processes * connections} clients"], result)
 
     def peers(self) -> None:
         record("gpu", ["peers"], json.loads(run_peer("anomalib_speed.py", "cuda")))

@@ -76,13 +76,14 @@ def paper_tables() -> str:
         [
             name,
             label,
-            *(shown(row, key) for key in ("precision", "recall", "f1")),
+            row.get("epochs", ""),
+            *(shown(row, key) for key in ("image_auroc", "precision", "recall", "f1")),
             shown(row, "iou", "iou_reconstruction", "iou_gradient"),
         ]
         for name, found in read("papers")["tables"].items()
         for label, row in found.items()
     )
-    return table(["Set", "Model", "Precision", "Recall", "F1", "IoU"], rows)
+    return table(["Set", "Model", "Epochs", "AUROC", "Precision", "Recall", "F1", "IoU"], rows)
 
 
 def nmi() -> str:
@@ -159,7 +160,31 @@ TABLES: dict[str, Callable[[], str]] = {
     "sizes": listing(
         "sizes",
         "p50, ms",
-        {f"{r} {c}": f"`{r}` {c}" for r in ("/score", "/mask", "/embed") for c in ("miss", "hit")},
+        {"miss": "`/score` miss", "hit": "`/score` hit", "mask": "`/mask` hit"},
+        "request_path",
+    ),
+    "ceiling": listing(
+        "ceiling",
+        "600 px frames",
+        {
+            "per_second": "Frames a second",
+            "worker_ms": "CPU ms in a worker",
+            "server_ms": "CPU ms in the batch server",
+        },
+        "request_path",
+    ),
+    "float32_latency": listing(
+        "latency",
+        "Model",
+        {"p50_ms": "p50, ms", "p99_ms": "p99, ms", "peer": "Peer", "speed": "Our speed"},
+        "request_path",
+    ),
+    "float32_peers": listing("peers", "anomalib", {"latency_ms": "ms"}, "request_path"),
+    "busy": listing(
+        "busy",
+        "Mean time",
+        {"quiet": "Quiet", "busy": "Beside a busy process", "ratio": "Ratio"},
+        "request_path",
     ),
     "commands": listing("commands", "Command", COST),
     "paper_commands": listing("commands", "Command", COST, "papers"),

@@ -14,7 +14,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from itertools import cycle, islice, repeat
+from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from timeit import timeit
@@ -44,8 +44,6 @@ TIMED = {
     **{(LIMITED, name): "PatchCore 1%" for name in WHOLE_FRAMES},
     **{("accurate", name): "Dinomaly" for name in WHOLE_FRAMES},
 }
-SIZES = {"600 px": (600, 600), "5 MP": (2240, 2240), "20 MP": (4480, 4480)}
-ROUTES = ["/score", "/mask", "/embed"]
 # In a small process, since a child's peak memory starts from its parent's.
 MEASURE = """
 import resource, subprocess, sys, time
@@ -71,6 +69,14 @@ def command(*arguments: str | Path) -> dict[str, float]:
     return {"seconds": seconds, "peak_mib": kib / 1024}
 
 
+def lone(
+    service: Served, frames: Iterator[bytes], route: str = "/score", seconds: float = 3
+) -> dict[str, Any]:
+    client = Client(service.port, route)
+    back_to_back(client, islice(frames, 2), 1, seconds)
+    return summary(back_to_back(client, frames, 1, seconds))
+
+
 class Bench:
     def __init__(self, data: Path) -> None:
         self.data, self.root = data, data / "mvtec_bottle"
@@ -91,13 +97,6 @@ class Bench:
         self.fit_if_missing(preset)
         return served([preset], WORK / f"{preset}.log", {"BENTOML_HOME": str(HOME), **env})
 
-    def lone(
-        self, service: Served, frames: Iterator[bytes], route: str = "/score", seconds: float = 3
-    ) -> dict[str, Any]:
-        client = Client(service.port, route)
-        back_to_back(client, islice(frames, 2), 1, seconds)
-        return summary(back_to_back(client, frames, 1, seconds))
-
     def floor_ms(self, name: str) -> float:
         """The pass's matrix products alone, at the best rate that this CPU reaches in each type."""
         model = self.store.find(name).load()
@@ -114,14 +113,14 @@ class Bench:
             name, files = model_name(run, data_set), sorted(self.data.glob(f"{data_set}/test/*/*"))
             images = [file.read_bytes() for file in files[:: len(files) // 16]]
             with served([name], WORK / f"{name}.log", {"BENTOML_HOME": str(HOME)}) as service:
-                result = self.lone(service, unseen(images), seconds=4)
+                result = lone(service, unseen(images), seconds=4)
                 stages = sum(
                     mean_ms(service, "stage", stage=stage) for stage in ("decode", "model")
                 )
                 result["decode_and_model_ms"] = stages
                 result["added_ms"] = result.pop("mean_ms") - stages
                 back_to_back(Client(service.port), iter(images), 1, 60)
-                result["hit_p50_ms"] = self.lone(service, cycle(images), seconds=0.5)["p50_ms"]
+                result["hit_p50_ms"] = lone(service, cycle(images), seconds=0.5)["p50_ms"]
             record("speed", ["latency", run, data_set], result | {"floor_ms": self.floor_ms(name)})
         record("speed", ["peers"], json.loads(run_peer("anomalib_speed.py", "cpu")))
         record("speed", ["machine"], processor())
@@ -201,18 +200,6 @@ class Bench:
                 cost = {"seconds": seconds, "peak_mib": memory_mib(service)}
         record("speed", ["commands", "serve 20 models, until ready; memory then"], cost)
 
-    def sizes(self) -> None:
-        with self.serving("balanced") as service:
-            for label, size in SIZES.items():
-                for kind in ("JPEG", "PNG", "BMP"):
-                    image, row = photograph(self.files[0], size, kind), {}
-                    for route in ROUTES:
-                        for case, frames in (("miss", unseen([image])), ("hit", repeat(image))):
-                            result = self.lone(service, frames, route, 0.4)
-                            assert set(result["statuses"]) == {"200"}, result
-                            row[f"{route} {case}"] = result["p50_ms"]
-                    record("speed", ["sizes", f"{label} {kind}"], row)
-
     def commands(self) -> None:
         self.fit("balanced")
         cost = command("fit", self.data / "mvtec_screw" / "train", "--name", "screw")
@@ -272,7 +259,7 @@ def photograph(file: Path, size: tuple[int, int], kind: str) -> bytes:
 
 
 def main() -> None:
-    sections = ["commands", "latency", "load", "clients", "sizes", "many_models", "growth"]
+    sections = ["commands", "latency", "load", "clients", "many_models", "growth"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("sections", nargs="*", default=sections, help=", ".join(sections))

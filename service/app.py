@@ -94,7 +94,7 @@ class _ServiceWithRawRoutes(bentoml.Service[Any]):  # type: ignore[misc]
         from service.http.connection import use_own_http_protocol
         from service.http.front import Front
 
-        use_own_http_protocol(settings.connection_seconds)
+        use_own_http_protocol(settings.connection_seconds, placement.workers)
         app = cast(Starlette, super().to_asgi(is_main))
         internals.put_in_front(app, Front, settings=settings)
         return app

@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,10 +36,17 @@ class Served:
         return f"http://127.0.0.1:{self.port}"
 
     def wait_until_ready(self) -> None:
+        self._wait(lambda: self.client.get("/readyz", timeout=1).is_success)
+
+    def wait_for_workers(self, count: int) -> None:
+        """The service is ready as soon as its first worker is. This is for a single model."""
+        self._wait(lambda: self.log.read_text().count('"Serving ') >= count)
+
+    def _wait(self, started: Callable[[], bool]) -> None:
         give_up = time.monotonic() + START_SECONDS
         while self.process.poll() is None and time.monotonic() < give_up:
             with suppress(httpx.TransportError):
-                if self.client.get("/readyz", timeout=1).is_success:
+                if started():
                     return
             time.sleep(0.05)
         raise GyroscanError(f"the service did not start:\n{self.log.read_text()[-3000:]}")

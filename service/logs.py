@@ -23,5 +23,6 @@ def configure() -> None:
     handler = logging.StreamHandler(sys.stdout)
     handler.setFormatter(_JsonLines())
     log = logging.getLogger("gyroscan")
-    log.handlers, log.propagate = [handler], False
+    # BentoML disables every logger that was made before it set up its own.
+    log.handlers, log.propagate, log.disabled = [handler], False, False
     log.setLevel(logging.INFO)

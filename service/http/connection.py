@@ -12,12 +12,13 @@ from starlette.requests import ClientDisconnect
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 READ_REST = "gyroscan.read_rest"  # The scope's key for `Connection.read_rest`.
+BUSY, MOVED_SHARE = 4, 1 / 16  # Requests under way, and the share of replies that then close.
 _SCRATCH = memoryview(bytearray(2**16))  # One is enough: each read is parsed before the next.
 
 
-def use_own_http_protocol(connection_seconds: int | None) -> None:
+def use_own_http_protocol(connection_seconds: int | None, workers: int) -> None:
     """BentoML always asks uvicorn for the protocol named "auto". Call this before it starts."""
-    Connection.seconds = connection_seconds
+    Connection.seconds, Connection.has_peers = connection_seconds, workers > 1
     uvicorn.config.HTTP_PROTOCOLS["auto"] = f"{__name__}:Connection"
 
 
@@ -27,12 +28,14 @@ class Connection(HttpToolsProtocol):
     It ignores an offer to upgrade the protocol. Java's client and `curl --http2` make that offer,
     and httptools would then drop the request's body.
 
-    It closes an old connection after a reply, so that a balancer can choose another replica.
+    It closes an old connection after a reply, so that a balancer can choose another replica. A busy
+    worker closes some too, since one worker may have accepted all of them while others are idle.
 
     It can read a large body from the socket straight into its place. uvicorn would copy it 5 times.
     """
 
     seconds: int | None = None
+    has_peers = False
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -84,6 +87,8 @@ class Connection(HttpToolsProtocol):
         return b"\r\n".join([*lines, b"", b""])
 
     def on_headers_complete(self) -> None:
+        if self.has_peers and len(self.tasks) >= BUSY and random.random() < MOVED_SHARE:
+            self.deadline = 0
         if not self.parser.should_upgrade():
             super().on_headers_complete()
 

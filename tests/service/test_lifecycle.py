@@ -8,7 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from itertools import takewhile
+from itertools import islice, takewhile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -97,11 +97,20 @@ def test_two_workers_share_metrics_and_a_killed_one_comes_back(home, store, tiny
         for stage in ("decode", "queue", "cache"):
             assert metric(server, "gyroscan_stage_seconds_count", stage=stage) == 200
 
+        def a_busy_worker_lets_go():
+            def post(frame):
+                return server.client.post("/embed?model=other", content=frame).headers
+
+            with ThreadPoolExecutor(16) as pool:
+                replies = pool.map(post, islice(unseen([good(0)]), 32))
+            return any(headers.get("connection") == "close" for headers in replies)
+
+        eventually(a_busy_worker_lets_go)
         workers(server)[0].kill()
         eventually(lambda: server.log.read_text().count("Serving other") == 3, 120)
         reply = httpx.post(f"{server.url}/score?model=flange", content=stained(0), trust_env=False)
         assert reply.json()["verdict"] == "reject"
-        assert metric(server, "gyroscan_verdicts_total") == 201
+        assert metric(server, "gyroscan_verdicts_total", route="/score") == 201
         assert metric(server, "gyroscan_ready") == 1
 
         # Without Redis too, the workers know each other's frames.
