@@ -13,8 +13,9 @@ demo: install
 # The first has every test that needs the default model, so that it is fitted only once.
 DEMO := tests/service/cli/test_demo.py
 SLOW := $(addprefix tests/models/training/test_,screening.py fitting.py paper.py)
-test: lint programs
-	OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 $(MAKE) --jobs 2 --output-sync test-models test-service
+test:
+	$(MAKE) --jobs 2 .venv/installed-dev programs
+	OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 $(MAKE) --jobs 2 --output-sync lint test-models test-service
 
 test-models:
 	$(BIN)/pytest tests/models $(DEMO) $(addprefix --ignore ,$(SLOW))

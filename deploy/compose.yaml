@@ -4,7 +4,7 @@ name: gyroscan
 services:
   gyroscan:
     build: ..
-    image: gyroscan:0.5.0
+    image: gyroscan:0.6.0
     environment:
       GYROSCAN_API_KEY: ${GYROSCAN_API_KEY:?set the key that clients must send}
       GYROSCAN_REDIS_URL: redis://redis:6379/0

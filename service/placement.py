@@ -51,10 +51,11 @@ def _devices(wanted: str) -> tuple[list[str], str]:
     """Only torch knows which GPUs it can use. It is asked in a process that then ends."""
     if wanted == "cpu" or (wanted == "auto" and not host.has_nvidia_driver()):
         return ["cpu"], ""
-    if _FOUND not in os.environ:
+    key = f"{_FOUND}_{wanted.replace(':', '_')}"
+    if key not in os.environ:
         command = [sys.executable, "-P", "-m", __name__, wanted]
-        os.environ[_FOUND] = subprocess.check_output(command, env=child_environment(), text=True)
-    devices, fault = json.loads(os.environ[_FOUND])
+        os.environ[key] = subprocess.check_output(command, env=child_environment(), text=True)
+    devices, fault = json.loads(os.environ[key])
     return devices, fault
 
 

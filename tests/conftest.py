@@ -13,6 +13,7 @@ from loadtests.rig import RedisServer
 from models.images.synthetic import flange
 from models.inspector import Inspector
 from models.scoring.rules import Rules
+from models.training import sampling
 from models.training.fit import fit
 from models.training.presets import PRESETS
 from service.cli import main
@@ -126,4 +127,5 @@ def run(home, monkeypatch, capsys):
     monkeypatch.setenv("BENTOML_HOME", str(home))
     monkeypatch.chdir(home.parent)
     monkeypatch.setitem(PRESETS, "fast", replace(PRESETS["fast"], training=TINY.training))
+    monkeypatch.setattr(sampling, "DISTURBED_TILES", 32)  # Most of a small fit's time.
     return call

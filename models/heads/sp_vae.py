@@ -18,7 +18,7 @@ from models.heads.base import (
 )
 from models.heads.training_set import TrainingSet
 from models.networks.sp_vae import SPVAE, SPVAEConfig
-from models.numerics.dense import LinearGELU, has_fast_bfloat16
+from models.numerics.dense import LinearGELU, fast_products
 
 
 class SPVAEHead(PatchHead):
@@ -65,7 +65,7 @@ class SPVAEHead(PatchHead):
 
         def loss() -> Tensor:
             batch = random_rows(patches, settings.vae_batch)
-            with torch.autocast("cpu", torch.bfloat16, enabled=has_fast_bfloat16()):
+            with fast_products(batch.device, wanted=batch.is_cpu):
                 return -vae.elbo(batch, settings.beta, settings.noise).mean()
 
         vae.gyroplane.point = vae.space.attach(vae.gyroplane.point)

@@ -13,6 +13,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 READ_REST = "gyroscan.read_rest"  # The scope's key for `Connection.read_rest`.
 BUSY, MOVED_SHARE = 4, 1 / 16  # Requests under way, and the share of replies that then close.
+Count = Callable[[int], None] | None
 _SCRATCH = memoryview(bytearray(2**16))  # One is enough: each read is parsed before the next.
 
 
@@ -50,7 +51,7 @@ class Connection(HttpToolsProtocol):
         super().on_message_begin()
         self.scope[READ_REST] = self.read_rest  # type: ignore[literal-required]
 
-    async def read_rest(self, body: memoryview, count: Callable[[int], None]) -> None:
+    async def read_rest(self, body: memoryview, count: Count) -> None:
         """Fills `body` with all that is missing of a request that states its length.
 
         Call it right after `receive`. `count` gets the size of each piece, and may raise to refuse.
@@ -105,7 +106,7 @@ class _Reader(asyncio.BufferedProtocol):
         self._missing = 0  # Bytes of the body that bypass the parser.
         self._body: memoryview | None = None  # None if they are to be dropped.
 
-    async def read(self, body: memoryview, count: Callable[[int], None]) -> None:
+    async def read(self, body: memoryview, count: Count) -> None:
         self._body, self._missing, self._count = body, len(body), count
         self._done = asyncio.get_running_loop().create_future()
         try:
@@ -126,7 +127,7 @@ class _Reader(asyncio.BufferedProtocol):
         self._missing -= nbytes
         if not self._missing:
             self._connection.end_request()
-        if self._body is not None and not self._done.done():
+        if self._body is not None and self._count and not self._done.done():
             try:
                 self._count(nbytes)
             except Exception as refusal:

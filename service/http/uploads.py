@@ -80,16 +80,24 @@ class Uploads:
                 raise ClientDisconnect
             count(pieces.write(message["body"]))
             if (more := message.get("more_body", False)) and length and READ_REST in request.scope:
-                # A camera's frames all have one length, and new memory is slow to touch. BytesIO
-                # makes a copy by itself if the last frame is still in use.
-                whole = self._spare.pop(length, None) or io.BytesIO(bytes(length))
-                whole.seek(0)
-                start = whole.write(pieces.getvalue())
-                await request.scope[READ_REST](whole.getbuffer()[start:], count)
-                if SMALL < length <= MOST_SPARE:
-                    self._spare = {length: whole}
-                return whole.getvalue()
+                return await self._read_rest(request, pieces.getvalue(), length, count)
         return pieces.getvalue()
+
+    async def _read_rest(
+        self, request: Request, start: bytes, length: int, count: Callable[[int], None]
+    ) -> bytes:
+        # A camera's frames all have one length, and new memory is slow to touch. BytesIO makes a
+        # copy by itself if the last frame is still in use.
+        spare = self._spare.pop(length, None)
+        if spare:  # It takes its memory at once, where a new buffer does so as it fills.
+            count(length - len(start))
+        whole = spare or io.BytesIO(bytes(length))
+        whole.seek(0)
+        whole.write(start)
+        await request.scope[READ_REST](whole.getbuffer()[len(start) :], None if spare else count)
+        if SMALL < length <= MOST_SPARE:
+            self._spare = {length: whole}
+        return whole.getvalue()
 
     def _check(self, size: int) -> None:
         if size > self._limit:

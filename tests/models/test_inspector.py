@@ -2,6 +2,7 @@
 
 import socket
 from dataclasses import replace
+from unittest.mock import patch
 
 import cv2
 import numpy as np
@@ -20,6 +21,7 @@ from models.inspector import DEVICE_TOLERANCE, Inspector
 from models.runners.base import inputs
 from models.scoring.rules import Rules
 from models.storage.model import Model
+from models.training import sampling
 from models.training.fit import fit
 from models.training.presets import PRESETS
 from models.training.rounding import RoundingRunner
@@ -45,7 +47,7 @@ def tiled(tmp_path_factory, features):
     files = write_images(tmp_path_factory.mktemp("strips"), map(strip, range(12)))
     fast = PRESETS["fast"]
     preset = replace(fast, tiling=replace(fast.tiling, smallest_defect=10), training=TINY.training)
-    with backbone_remembering(features):
+    with backbone_remembering(features), patch.object(sampling, "DISTURBED_TILES", 48):
         return Inspector(fit(files, preset, Rules()).model, "cpu")
 
 

@@ -221,21 +221,23 @@ def test_serve_without_models_says_so(tmp_path):
     assert done.returncode == 1 and "holds no models" in done.stderr
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
-def test_installed_it_works_in_a_folder_with_its_own_packages(
-    way, good_files, tiny_backbone, tmp_path
-):
+def test_installed_it_works_in_a_folder_with_its_own_packages(good_files, tiny_backbone, tmp_path):
     source, target, folder = tmp_path / "source", tmp_path / "installed", tmp_path / "work"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build"))
-    pip = [sys.executable, "-m", "pip", "--quiet"]
-    if way == "wheel":
-        subprocess.run([*pip, "wheel", "--no-deps", "-w", tmp_path, source], check=True)
-        (package,) = tmp_path.glob("*.whl")
-    else:
-        for step in ("init -q", "add .", "-c user.name=t -c user.email=t@example.com commit -qm t"):
-            subprocess.run([require("git"), *step.split()], cwd=source, check=True)
-        package = f"git+{source.as_uri()}"
-    subprocess.run([*pip, "install", "--no-deps", "--target", target, package], check=True)
+    for step in ("init -q", "add .", "-c user.name=t -c user.email=t@example.com commit -qm t"):
+        subprocess.run([require("git"), *step.split()], cwd=source, check=True)
+    pip, from_git = [sys.executable, "-m", "pip", "--quiet"], tmp_path / "from-git"
+    subprocess.run([*pip, "wheel", "--no-deps", "-w", tmp_path, source], check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    for package, place in ((wheel, target), (f"git+{source.as_uri()}", from_git)):
+        install = "install", "--no-deps", "--no-compile", "--target", place, package
+        subprocess.run([*pip, *install], check=True)
+
+    def files(place):
+        found = (file for top in ("models", "service") for file in (place / top).rglob("*.*"))
+        return {file.relative_to(place): file.read_bytes() for file in found}
+
+    assert files(target) == files(from_git) and (from_git / "bin" / "gyroscan").exists()
 
     (target / "pyproject.toml").write_text('[tool.poetry]\nname = "left-by-another-package"')
     (folder / "models").mkdir(parents=True)
