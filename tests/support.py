@@ -41,7 +41,7 @@ TINY = FeaturePreset(
 )
 NARROW_PAPER = PaperPreset(
     network=PaperConfig(
-        hidden=32, vae_channels=4, resnet_channels=4, svdd_widths=(8, 2), relative_error=True
+        hidden=32, vae_channels=4, resnet_channels=4, svdd_widths=(8, 2), above_grain=True
     ),
     schedule=Schedule(6, 2, 2, batch=8),
 )

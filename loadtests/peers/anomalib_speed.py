@@ -76,9 +76,11 @@ def on_cpu(model: torch.nn.Module, side: int) -> dict[str, object]:
 
     image = torch.randn(1, 3, side, side)
     if type(model.model).__name__ == "DinomalyModel":  # OpenVINO cannot convert it.
-        with torch.autocast("cpu", torch.bfloat16):
-            return {"latency_ms": median_ms(lambda: model(image)), "precision": "bf16, in torch"}
-    graph = openvino.convert_model(model, example_input=image, input=list(image.shape))
+        narrow = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+        with torch.autocast("cpu", torch.bfloat16, enabled=narrow):
+            latency = median_ms(lambda: model(image))
+        return {"latency_ms": latency, "precision": f"{'bf16' if narrow else 'f32'}, in torch"}
+    graph = openvino.convert_model(torch.export.export(model, (image,)), input=list(image.shape))
     compiled = openvino.compile_model(graph, "CPU", {"PERFORMANCE_HINT": "LATENCY"})
     request, pixels = compiled.create_infer_request(), image.numpy()
     return {

@@ -2,28 +2,23 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from models.detectors.base import Detector, DetectorConfig, Tensors, barycentre_sums, frame_shares
-from models.heads.scorer import PEAK_PATCHES, Recipe, Scorer, Scorers, Vote
+from models.heads.scorer import Recipe, Scorer, Scorers, Vote
 from models.networks.convolutions import conv_decoder, conv_encoder, resnet_encoder
 from models.networks.sp_vae import SPVAE, SPVAEConfig
 from models.networks.svdd import SVDD, SVDDConfig
 
 SIDE, PATCH_SIZE = 128, 16
-LEAST_GRAIN = (8 / 255) ** 2  # So that a small error does not stand out in a plain image.
 
 
-class RelativeError(Scorer):
+class AboveGrain(Scorer):
     """No decoder can rebuild an image's grain, and some good images have far more than others."""
 
-    @classmethod
-    def image_score(cls, anomaly_map: np.ndarray, peak_patches: int = PEAK_PATCHES) -> float:
-        values = np.sort(anomaly_map, axis=None)
-        return float(values[-peak_patches:].mean() / (values[len(values) // 2] + LEAST_GRAIN))
+    background = 1.0
 
 
 @dataclass(frozen=True)
@@ -37,11 +32,11 @@ class PaperConfig(DetectorConfig):
     vae_channels: int = 16
     resnet_channels: int = 64
     svdd_widths: tuple[int, int] = (128, 2)
-    relative_error: bool = False  # Models before format 5 lack it.
+    above_grain: bool = False  # Models before format 5 lack it.
 
     @property
     def scorers(self) -> Scorers:
-        return {"sp_vae": RelativeError if self.relative_error else Scorer, "svdd": Scorer}
+        return {"sp_vae": AboveGrain if self.above_grain else Scorer, "svdd": Scorer}
 
     @property
     def recipe(self) -> Recipe:

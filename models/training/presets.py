@@ -54,7 +54,7 @@ class PaperPreset:
         overlap=2,
         fixed=True,
     )
-    network: PaperConfig = field(default=PaperConfig(relative_error=True))
+    network: PaperConfig = field(default=PaperConfig(above_grain=True))
     schedule: Schedule = field(default_factory=Schedule)
     cross_fitted: ClassVar = False  # One training takes hours, so a quarter is held out instead.
     false_reject_rate: ClassVar = 0.1
