@@ -91,4 +91,9 @@ def test_a_real_server_keeps_its_key_and_its_limits(shared_home, tmp_path):
                 b"Content-Length: 9\r\n\r\nhalf"
             )
             assert stalled.recv(12) == b"HTTP/1.1 408"
+            # The rest of that body is dropped, and is not taken for a part of the next request.
+            stalled.sendall(
+                b" more" + b"GET /livez HTTP/1.1\r\nHost: x\r\nConnection: close\r\n\r\n"
+            )
+            assert stalled.makefile("rb").read().endswith(b'{"status":"ok"}')
     assert "s3cret-key" not in server.log.read_text()
