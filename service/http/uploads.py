@@ -47,6 +47,7 @@ class Uploads:
     def __init__(self, settings: Settings) -> None:
         self._limit, self._seconds = settings.max_body_mib * MIB, settings.upload_seconds
         self._budget, self._held = settings.memory_mib * MIB // 2, 0
+        self._promised = 0  # Bytes of buffers that were made in full, and are still being filled.
         self._spare: dict[int, io.BytesIO] = {}  # The last large body, by its length.
 
     @asynccontextmanager
@@ -79,8 +80,13 @@ class Uploads:
             if (message := await request.receive())["type"] == "http.disconnect":
                 raise ClientDisconnect
             count(pieces.write(message["body"]))
-            if (more := message.get("more_body", False)) and length and READ_REST in request.scope:
-                return await self._read_rest(request, pieces.getvalue(), length, count)
+            more, room = message.get("more_body", False), self._budget - self._promised
+            if more and 0 < length <= room and READ_REST in request.scope:
+                self._promised += length
+                try:
+                    return await self._read_rest(request, pieces.getvalue(), length, count)
+                finally:
+                    self._promised -= length
         return pieces.getvalue()
 
     async def _read_rest(
