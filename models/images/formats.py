@@ -6,11 +6,12 @@ The decoder for each format was chosen because it is fast and detects missing ro
 import io
 import re
 import struct
+from typing import Any
 
 import cv2
 import imagecodecs
 import numpy as np
-from PIL import Image, ImageFile
+from PIL import Image
 
 from models.errors import UnreadableImage
 from models.images import jpeg, tiff
@@ -97,23 +98,25 @@ def _bmp_or_webp(data: bytes, kind: str, end: int) -> Header:
     if getattr(image, "is_animated", False) or (end and data.startswith(data[:2], end)):
         raise several_images()
 
+    tile = image.tile[0] if kind == "BMP" else None  # Pillow forgets it when it loads the image.
+
     def read(shrink: int) -> Pixels:
-        if kind == "BMP" and (pixels := _plain_bmp(data, image, shrink)) is not None:
+        if tile and (pixels := _plain_bmp(data, image.size, tile, shrink)) is not None:
             return pixels
         image.load()
         return image if image.mode in ("L", "RGB", "RGBA") else image.convert("RGB")
 
     orientation = exif_orientation(image.info.get("exif", b""))
-    content = memoryview(data)[image.tile[0].offset : end or None] if kind == "BMP" else b""
+    content = memoryview(data)[tile.offset : end or None] if tile else b""
     return Header(*image.size, read, orientation=orientation, lossy=kind == "WEBP", content=content)
 
 
-def _plain_bmp(data: bytes, image: ImageFile.ImageFile, shrink: int) -> np.ndarray | None:
+def _plain_bmp(data: bytes, size: tuple[int, int], tile: Any, shrink: int) -> np.ndarray | None:
     """Reads the two kinds that cameras write in place, where Pillow would copy them twice."""
-    codec, _, offset, layout = image.tile[0]
+    codec, _, offset, layout = tile
     if codec != "raw" or not isinstance(layout, tuple) or layout[0] not in ("L", "BGR"):
         return None
-    (width, height), (channels, stride, direction) = image.size, layout
+    (width, height), (channels, stride, direction) = size, layout
     shape, strides = (height, width, len(channels)), (stride, len(channels), 1)
     pixels: np.ndarray = np.ndarray(shape, np.uint8, data, offset, strides)
     if height % shrink == 0:  # Otherwise the blocks would start at the image's bottom.

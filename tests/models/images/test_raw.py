@@ -72,6 +72,13 @@ def test_a_bmp_reads_like_its_png_and_is_reduced_by_averaging(height, width, cha
     np.testing.assert_allclose(found[whole], np.asarray(means)[whole], atol=2)
 
 
+def test_a_palette_bmp_can_be_read_twice():
+    image = Image.fromarray(noise(8, 8, 3)).quantize(16)
+    photo = Photo(encode(image, "BMP"))
+    for _ in range(2):
+        np.testing.assert_array_equal(photo.pixels(), image.convert("RGB"))
+
+
 def test_a_bmp_without_its_last_rows_is_refused():
     with pytest.raises(UnreadableImage):
         Photo(cv2.imencode(".bmp", noise(16, 16, 3))[1].tobytes()[:-60]).pixels()
