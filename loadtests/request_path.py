@@ -13,13 +13,13 @@ from itertools import repeat
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 from loadtests.load import Client, back_to_back, summary, unseen
-from loadtests.records import HERE, HOME, WORK, model_name, record, run_peer, run_sections
-from loadtests.speed import command, lone, photograph
+from loadtests.records import HERE, record, run_peer, run_sections
+from loadtests.rig import workers
+from loadtests.speed import command, lone, photograph, serving_run, some_images
 from models.images.photo import Photo
-from service.launch import Served, served
+from service.launch import Served
 
 BOTTLE = "mvtec_bottle"
 SIDES = {"600 px": 600, "5 MP": 2240, "20 MP": 4480}
@@ -30,18 +30,8 @@ TIMED = {
 }
 
 
-def serving(run: str, data_set: str = BOTTLE, **env: str) -> AbstractContextManager[Served]:
-    name = model_name(run, data_set)
-    return served([name], WORK / f"{name}.log", {"BENTOML_HOME": str(HOME), **env})
-
-
 def costing_nothing(**env: str) -> AbstractContextManager[Served]:
-    return serving("balanced", PYTHONPATH=str(HERE / "free_model"), **env)
-
-
-def some_images(data: Path, data_set: str = BOTTLE) -> list[bytes]:
-    files = sorted(data.glob(f"{data_set}/test/*/*"))
-    return [file.read_bytes() for file in files[:: len(files) // 16]]
+    return serving_run("balanced", BOTTLE, PYTHONPATH=str(HERE / "free_model"), **env)
 
 
 def bottle(data: Path, side: int, kind: str) -> tuple[bytes, str]:
@@ -63,14 +53,10 @@ def new_frames(image: bytes, query: str) -> Iterator[bytes]:
         yield os.urandom(8) + memoryview(image)[8:]
 
 
-def processes(service: Served) -> list[psutil.Process]:
-    return psutil.Process(service.process.pid).children(recursive=True)
-
-
 def cpu_seconds(service: Served) -> np.ndarray:
     """Of all workers, and of all batch servers."""
-    own = psutil.Process(service.process.pid).children()
-    groups = own, [one for one in processes(service) if one not in own]
+    own = workers(service)
+    groups = own, [server for worker in own for server in worker.children()]
     return np.array([sum(sum(one.cpu_times()[:2]) for one in group) for group in groups])
 
 
@@ -129,7 +115,7 @@ def latency(data: Path) -> None:
     peers = json.loads(run_peer("anomalib_speed.py", "cpu"))
     record("request_path", ["peers"], peers)
     for (run, data_set), peer in TIMED.items():
-        with serving(run, data_set) as service:
+        with serving_run(run, data_set) as service:
             row = lone(service, unseen(some_images(data, data_set)), seconds=20)
         found = {key: row[key] for key in ("p50_ms", "p99_ms")} | {"peer": peer}
         found["speed"] = peers[peer]["latency_ms"] / row["p50_ms"]
@@ -153,9 +139,9 @@ def busy(data: Path) -> None:
         row = {"quiet": quiet, "busy": beside, "ratio": beside / quiet}
         record("request_path", ["busy", label], row)
 
-    frames = unseen(some_images(data))
+    frames = unseen(some_images(data, BOTTLE))
     for run in ("fast", "balanced"):
-        with serving(run) as service:
+        with serving_run(run, BOTTLE) as service:
             compare(f"A request, {run}, ms", lambda: lone(service, frames, seconds=4)["mean_ms"])
     fit = "fit", data / BOTTLE / "train" / "good", "--name", "busy", "--preset", "fast"
     compare("A fit, fast, 209 images, seconds", lambda: command(*fit)["seconds"])

@@ -69,6 +69,17 @@ def command(*arguments: str | Path) -> dict[str, float]:
     return {"seconds": seconds, "peak_mib": kib / 1024}
 
 
+def serving_run(run: str, data_set: str, **env: str) -> AbstractContextManager[Served]:
+    """Serves a model that loadtests.accuracy has stored."""
+    name = model_name(run, data_set)
+    return served([name], WORK / f"{name}.log", {"BENTOML_HOME": str(HOME), **env})
+
+
+def some_images(data: Path, data_set: str) -> list[bytes]:
+    files = sorted(data.glob(f"{data_set}/test/*/*"))
+    return [file.read_bytes() for file in files[:: len(files) // 16]]
+
+
 def lone(
     service: Served, frames: Iterator[bytes], route: str = "/score", seconds: float = 3
 ) -> dict[str, Any]:
@@ -110,9 +121,8 @@ class Bench:
 
     def latency(self) -> None:
         for run, data_set in TIMED:
-            name, files = model_name(run, data_set), sorted(self.data.glob(f"{data_set}/test/*/*"))
-            images = [file.read_bytes() for file in files[:: len(files) // 16]]
-            with served([name], WORK / f"{name}.log", {"BENTOML_HOME": str(HOME)}) as service:
+            name, images = model_name(run, data_set), some_images(self.data, data_set)
+            with serving_run(run, data_set) as service:
                 result = lone(service, unseen(images), seconds=4)
                 stages = sum(
                     mean_ms(service, "stage", stage=stage) for stage in ("decode", "model")

@@ -11,7 +11,7 @@ from models.errors import GyroscanError, UnreadableImage
 from models.images.header import Header, reduced
 
 # Values of over 8 bits take two bytes, little-endian, and lie in the low bits.
-PIXEL_FORMAT = r"^(Mono|RGB|BGR|Bayer(?:RG|GR|GB|BG))(8|10|12|14|16)$"
+_PIXEL_FORMAT = r"(Mono|RGB|BGR|Bayer(?:RG|GR|GB|BG))(8|10|12|14|16)"
 # GenICam names a pattern by its first row.
 _DEMOSAIC = {
     "BayerRG": cv2.COLOR_BayerRGGB2RGB,
@@ -28,7 +28,7 @@ class PixelFormat:
 
     @classmethod
     def parse(cls, name: str) -> PixelFormat:
-        if not (found := re.fullmatch(PIXEL_FORMAT, name)):
+        if not (found := re.fullmatch(_PIXEL_FORMAT, name)):
             raise GyroscanError(
                 f"the pixel format {name!r} is not Mono, RGB, BGR, BayerRG, BayerGR, BayerGB or "
                 "BayerBG, followed by 8, 10, 12, 14 or 16. Set the camera to an unpacked format"
@@ -38,6 +38,11 @@ class PixelFormat:
     @property
     def mosaic(self) -> str | None:
         return self.colours if self.colours in _DEMOSAIC else None
+
+    @property
+    def stated_depth(self) -> int | None:
+        """Many cameras put 10 or 12 bits into a 16-bit format. So that one states no depth."""
+        return self.bits if 8 < self.bits < 16 else None
 
 
 @dataclass(frozen=True)
@@ -69,8 +74,7 @@ class Raw:
                 return cv2.cvtColor(reduced(pixels, shrink), cv2.COLOR_BGR2RGB)
             return pixels
 
-        # Many cameras put 10 or 12 bits into a 16-bit format. So it states no white, like a PNG.
-        white = 2**bits - 1 if 8 < bits < 16 else None
+        white = 2**bits - 1 if self.format.stated_depth else None
         return Header(self.width, self.height, read, deep, white, content=data)
 
 

@@ -64,6 +64,9 @@ class Runner(ABC):
         """The fastest number type for the backbone's matrix products."""
         return torch.float32
 
+    def largest_batch(self, limit: int | None) -> int:
+        return min(limit or self.max_batch, self.max_batch)
+
     @abstractmethod
     def warm_up(self, tile: Tile) -> None:
         """Does the slow first-time work for every batch of tiles like this one."""

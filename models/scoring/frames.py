@@ -155,10 +155,8 @@ def _statistics(pixels: np.ndarray) -> np.ndarray:
     grey = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
     mean, deviation = cv2.meanStdDev(grey)
     edges = cv2.meanStdDev(cv2.Laplacian(grey, cv2.CV_16S))[1]
-    levels = (
-        WHITE,
-        math.ceil(WHITE / MORE_LIGHT),
-    )  # A fraction would convert every pixel to a float.
+    # A fraction would convert every pixel to a float.
+    levels = WHITE, math.ceil(WHITE / MORE_LIGHT)
     white = (np.count_nonzero(grey >= level) / grey.size for level in levels)
     return np.array([mean.item(), deviation.item(), edges.item(), *white], np.float32)
 

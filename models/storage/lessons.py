@@ -20,7 +20,7 @@ class Lesson:
 
 def read_lessons(evidence: Mapping[str, np.ndarray]) -> list[Lesson]:
     def mask(file: np.ndarray | None) -> np.ndarray | None:
-        return None if file is None else np.asarray(Photo(file.tobytes()).decode()) > 0
+        return None if file is None else Photo(file.tobytes()).pixels() > 0
 
     return [
         Lesson(

@@ -1,5 +1,6 @@
 """The presets of `fit`. Each is a trade-off between accuracy and time."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
 
@@ -15,11 +16,9 @@ from models.training.paper_learner import PaperLearner, Schedule
 
 @dataclass(frozen=True)
 class Budget:
-    """What one frame may cost."""
+    """What one frame may cost: a number of patches, or else a time that `fit` measures."""
 
-    ms: float
-    # What that time buys on two fast cores. Every device gets this number, so that a preset means
-    # the same everywhere. Without it, `fit` measures the device.
+    ms: float = math.inf
     patches: int | None = None
     exact: bool = False  # Time the backbone in float32.
 
@@ -90,14 +89,14 @@ PRESETS = {
                 fine_head_offset=-1,  # On shallow features the untrained heads are weak.
             ),
             training=Training(vae_batch=256),
-            budget=Budget(ms=9, patches=49),
+            budget=Budget(patches=49),
         ),
         FeaturePreset(
             "balanced",
             Tiling(patches=169, min_side=4, tile_side=23, guided=True),
             layers=(3, 7, 11),
             heads=BALANCED_HEADS,
-            budget=Budget(ms=65, patches=441),
+            budget=Budget(patches=441),
         ),
         FeaturePreset(
             "accurate",
@@ -105,7 +104,7 @@ PRESETS = {
             layers=(3, 7, 11),
             heads=replace(BALANCED_HEADS, features=512, hidden=384, centres=3000),
             training=Training(vae_steps=500),
-            budget=Budget(ms=160, patches=900),
+            budget=Budget(patches=900),
         ),
     )
 }

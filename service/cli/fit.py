@@ -115,8 +115,8 @@ def fit(
     rules = Rules(chosen.false_reject_rate if false_reject_rate is None else false_reject_rate)
     inspected = _region(region)  # Before --restart discards anything.
     camera = PixelFormat.parse(pixel_format) if pixel_format else None
-    if camera and 8 < camera.bits < 16:
-        bit_depth = bit_depth or camera.bits
+    if camera:
+        bit_depth = bit_depth or camera.stated_depth
     earlier = earlier_model(name, fresh)
     mosaic = camera.mosaic if camera else earlier.spec.levels.mosaic if earlier else None
     run_folder = _run_folder(name, resume, restart) if preset == "paper" else None

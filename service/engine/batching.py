@@ -61,7 +61,7 @@ class Batcher:
     ) -> None:
         """`one_tile` is a first guess of the seconds that a batch of one tile takes."""
         self._runner, self.device = runner, device
-        self._largest = min(max_batch or runner.max_batch, runner.max_batch)
+        self._largest = runner.largest_batch(max_batch)
         self.times = BatchTimes(one_tile)
         self._sizes, self._depth = metrics.BATCH.labels(name), metrics.QUEUE.labels(name)
         self._lock = Lock()  # Guards the next two.

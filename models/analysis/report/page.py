@@ -34,7 +34,7 @@ def _suspects(model: Model) -> list[dict[str, Any]]:
         {
             "name": names[row],
             "score": scores[row] if row < kept else None,
-            "picture": charts.photo(np.asarray(Photo(evidence[f"image_{n}"].tobytes()).decode())),
+            "picture": charts.photo(Photo(evidence[f"image_{n}"].tobytes()).pixels()),
         }
         for n, row in enumerate(evidence["image_rows"].tolist())
         if row not in taught

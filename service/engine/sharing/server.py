@@ -40,7 +40,7 @@ class SharedModel:
 
     def __init__(self, name: str, inspector: Inspector, device: Device, most: int | None) -> None:
         self._inspector, self._runner, self._device = inspector, inspector.runner, device
-        self._largest = min(most or self._runner.max_batch, self._runner.max_batch)
+        self._largest = self._runner.largest_batch(most)
         self._sizes = metrics.BATCH.labels(name)
         self._lock = Lock()
         self.waiting: deque[_Call] = deque()
