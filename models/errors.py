@@ -1,7 +1,8 @@
 """Errors that a user can fix. Each has a stable code and a message that names the cause."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class GyroscanError(Exception):
@@ -60,3 +61,9 @@ def or_raise[T](value: T | GyroscanError) -> T:
     if isinstance(value, GyroscanError):
         raise value
     return value
+
+
+def describe_invalid(faults: Iterable[Any]) -> GyroscanError:
+    """From the faults of a pydantic validation."""
+    parts = (": ".join(map(str, [*fault["loc"][-1:], fault["msg"]])) for fault in faults)
+    return GyroscanError("; ".join(parts))

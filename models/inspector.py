@@ -1,6 +1,7 @@
 """Bytes in, one result out. Every interface gets its verdict here."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from models.runners.base import Runner, runner_for, uses_bfloat16
 from models.scoring.frames import Frame, read_8_bits
 from models.scoring.fusion import ALL_HEADS
 from models.scoring.heat import in_frame
+from models.scoring.kinds import region_embeddings
 from models.scoring.masks import Mask
 from models.scoring.output import NetworkOutput
 from models.scoring.reading import open_frames, read_frames
@@ -51,7 +53,7 @@ class Inspector:
             exact = exact or (model.spec.needs_float32 and uses_bfloat16(device))
             device = runner_for(model.detector(with_features), device, exact)
         self.runner = device
-        self.blanking = model.blanking()
+        self.blanking, self.kinds = model.blanking(), model.kinds()
         self._self_test_image = model.evidence["image_0"].tobytes()
         self._self_test_expected = model.evidence["proof"].tolist()
 
@@ -77,7 +79,18 @@ class Inspector:
         """Applies the rules. A `repeated` frame has already been sent for another part."""
         reason = self.spec.limits.fault(output) or (FROZEN if repeated else None)
         result = self._decide(output, self._outside_zones(output), reason)
-        return self._without_specks(result) if self.spec.rules.least_area else result
+        if self.spec.rules.least_area:
+            result = self._without_specks(result)
+        if self.kinds:
+            return replace(result, kinds=tuple(map(self.kinds.name, self.embeddings(result))))
+        return result
+
+    def embeddings(self, result: Inspection) -> list[np.ndarray | None]:
+        """One for each region. Those of like defects have a high cosine."""
+        regions = result.mask.regions
+        if not (regions and "odd_patches" in result.maps):  # A paper model has no features.
+            return [None] * len(regions)
+        return region_embeddings(result.output, self.spec.patch_heat(result.maps), regions)
 
     def score_of(self, output: NetworkOutput) -> float:
         """As the calibration scores a frame: with its specks, and without its surroundings."""

@@ -30,8 +30,11 @@ from models.heads.base import (
     VoteGroup,
     in_order,
 )
+from models.heads.novelty import NoveltyHead
 from models.heads.scorer import Maps, Recipe, Vote
 from models.numerics.dense import pack
+
+ODD_PATCHES = 32  # So many patches of a tile keep their features, which tell the kind of a defect.
 
 
 @dataclass(frozen=True)
@@ -112,7 +115,7 @@ class FeatureDetector(Detector):
                     sums[head.embedding] = barycentre_sums(self.space, found.points, shares)
                 if self.with_features and found.features is not None:
                     maps[f"{head.name}_features"] = found.features
-        return maps, sums
+        return maps | _odd(features.patches, maps[NoveltyHead.name]), sums
 
     def summarise(self, sums: Tensors) -> Tensors:
         features = FrameFeatures(sums["grid"], sums["token"])
@@ -140,6 +143,15 @@ class FeatureDetector(Detector):
         size = self.backbone.patch_size
         steps = (size, 2 * size) if self.config.heads.detail else (size,)
         return [t for step in steps for t in self.backbone.constants(height // step, width // step)]
+
+
+def _odd(patches: Tensor, novelty: Tensor) -> Tensors:
+    """The features of the most unusual patches, and the row and column of each."""
+    _, rows, columns = novelty.shape
+    indices = novelty.flatten(1).topk(min(ODD_PATCHES, rows * columns)).indices
+    chosen = patches.flatten(1, 2).take_along_dim(indices[..., None], 1)
+    places = torch.stack([indices // columns, indices % columns], -1)
+    return {"odd_patches": chosen.half(), "odd_places": places}
 
 
 def halved(pixels: Tensor) -> Tensor:

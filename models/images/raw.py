@@ -35,6 +35,9 @@ class PixelFormat:
             )
         return cls(found[1], int(found[2]))
 
+    def __str__(self) -> str:
+        return f"{self.colours}{self.bits}"
+
     @property
     def mosaic(self) -> str | None:
         return self.colours if self.colours in _DEMOSAIC else None
@@ -54,7 +57,7 @@ class Raw:
     format: PixelFormat
 
     def __str__(self) -> str:
-        return f"{self.width}x{self.height}-{self.format.colours}{self.format.bits}"
+        return f"{self.width}x{self.height}-{self.format}"
 
     def header(self, data: bytes) -> Header:
         colours, bits = self.format.colours, self.format.bits

@@ -4,6 +4,7 @@ import cv2
 import numpy as np
 
 SIDE = 384
+DEFECTS = "scratch", "stain", "chip"
 
 
 def flange(seed: int, scratched: bool = False) -> np.ndarray:
@@ -28,3 +29,21 @@ def flange(seed: int, scratched: bool = False) -> np.ndarray:
         0, 2, (SIDE, SIDE, 1)
     )
     return np.asarray(pixels.clip(0, 255).astype(np.uint8))
+
+
+def flawed_flange(seed: int, kind: str) -> np.ndarray:
+    """A part with one of the DEFECTS."""
+    pixels, rng = flange(seed, kind == "scratch"), np.random.default_rng(seed)
+    angle = np.pi / 6 + rng.integers(6) * np.pi / 3 + rng.uniform(-0.15, 0.15)  # Between two holes.
+    reach = rng.uniform(80, 125) if kind == "stain" else 160
+    x, y = (SIDE / 2 + reach * np.array([np.cos(angle), np.sin(angle)])).round().astype(int)
+    mark = np.zeros((SIDE, SIDE), np.float32)
+    if kind == "stain":
+        cv2.ellipse(mark, (x, y), rng.integers(10, 20, 2).tolist(), seed % 180, 0, 360, 0.7, -1)
+        mark, colour = np.asarray(cv2.GaussianBlur(mark, (0, 0), 3)), (140, 80, 30)
+    elif kind == "chip":
+        corners = cv2.convexHull(np.add((x, y), rng.integers(-22, 23, (12, 2))).astype(np.int32))
+        mark, colour = np.asarray(cv2.fillConvexPoly(mark, corners, 1)), (37, 38, 40)
+    else:
+        return pixels
+    return (pixels + mark[..., None] * (np.array(colour) - pixels)).astype(np.uint8)

@@ -10,12 +10,13 @@ import cv2
 import numpy as np
 from PIL import Image
 
+from models.heads.novelty import NoveltyHead
 from models.images import foreground
 from models.images.blanking import Blanking
 from models.images.levels import Levels
 from models.images.locator import Located
 from models.images.photo import Photo
-from models.images.tiling import Plan, Tile, Tiling
+from models.images.tiling import Plan, Span, Tile, Tiling
 from models.runners.base import Arrays, Runner, TileOutput
 from models.scoring.output import STATISTICS, NetworkOutput
 
@@ -25,6 +26,7 @@ WHITE = 250
 MORE_LIGHT = 1.2  # An ordinary change of light. What it would turn white is not glare.
 OFF_PART_WEIGHT = 0.5  # Of the patches beside the part, where dust is usual and does no harm.
 GUIDE_SIDE, MOST_GUIDE_PIXELS = 7, 512 * 512  # Pixels of the guide for a patch, and in all.
+MOST_ODD_PATCHES = 128  # Of a frame of many tiles.
 
 TileJob = tuple["Frame", int]  # A frame, and the index of one of its tiles.
 
@@ -91,7 +93,9 @@ class Frame:
 
     def _paste(self, index: int, output: TileOutput) -> None:
         rows, columns = self.plan.places[index]
-        for name, values in output.maps.items():
+        maps = dict(output.maps)
+        odd = [maps.pop(name) for name in ("odd_patches", "odd_places") if name in maps]
+        for name, values in maps.items():
             n = len(values) // (rows.stop - rows.start)  # Map values along one side of a patch.
             if name not in self._maps:
                 shape = n * rows.frame, n * columns.frame, *values.shape[2:]
@@ -100,6 +104,17 @@ class Frame:
             self._maps[name][rows.in_frame(n), columns.in_frame(n)] = own
         for name, part in output.sums.items():
             self._sums[name] = self._sums.get(name, 0) + part
+        if odd:
+            self._keep_odd(odd[0], odd[1] + (rows.start, columns.start), rows, columns)
+
+    def _keep_odd(self, patches: np.ndarray, places: np.ndarray, rows: Span, columns: Span) -> None:
+        """Keeps the most unusual patches of the tiles so far."""
+        first, last = (rows.own_start, columns.own_start), (rows.own_stop, columns.own_stop)
+        own, maps = ((first <= places) & (places < last)).all(1), self._maps
+        patches = np.concatenate([maps.get("odd_patches", patches[:0]), patches[own]])
+        places = np.concatenate([maps.get("odd_places", places[:0]), places[own]])
+        kept = np.argsort(-maps[NoveltyHead.name][*places.T])[:MOST_ODD_PATCHES]
+        maps["odd_patches"], maps["odd_places"] = patches[kept], places[kept]
 
     def output(self, runner: Runner) -> NetworkOutput:
         if self.unfinished:

@@ -7,7 +7,7 @@ from typing import Any, Final
 
 from models.errors import BadModel
 
-FORMAT = 5  # models/storage/migrations.py reads the earlier ones.
+FORMAT = 6  # models/storage/migrations.py reads the earlier ones.
 # The `kind` in a segmenter's spec. An inspection model has no `kind`.
 SEGMENTER: Final = "segmenter"
 MANIFEST = "model.json"

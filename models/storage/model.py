@@ -7,6 +7,7 @@ from itertools import compress
 from pathlib import Path
 from typing import Annotated, Any
 
+import cv2
 import numpy as np
 from PIL import Image
 from pydantic import PlainSerializer, PlainValidator, TypeAdapter
@@ -15,7 +16,9 @@ from safetensors import torch as torch_files
 
 from models.detectors.base import DETECTORS, Detector, DetectorConfig, Tensors
 from models.errors import BadModel
+from models.heads.novelty import NoveltyHead
 from models.heads.scorer import Maps, Scores
+from models.heads.taught import TaughtHead
 from models.images import foreground
 from models.images.blanking import Blanking, Sample
 from models.images.encoding import from_text
@@ -27,18 +30,19 @@ from models.scoring.calibration import Calibration
 from models.scoring.disc import DiscProjection
 from models.scoring.drift import Drift
 from models.scoring.fusion import Fusion
+from models.scoring.kinds import Kinds
 from models.scoring.limits import Limits
 from models.scoring.product import Handedness, Likeness
 from models.scoring.rules import Rules, Seam
 from models.storage import checkpoint
 from models.storage.held_out import Record, read_records, record_arrays, short_digest
-from models.storage.lessons import Lesson, read_lessons
+from models.storage.lessons import Lesson, kind_examples, read_lessons
 from models.storage.migrations import current_evidence, current_spec
 from models.storage.stored_names import spec_to_stored, weights_from_stored, weights_to_stored
 
 # Increase this when the same weights and image give a different `NetworkOutput`. That invalidates
 # the cached outputs.
-OUTPUT_VERSION = 6
+OUTPUT_VERSION = 7
 GOOD_IMAGES = 16  # Of the stored images, this many are used to paint over zones.
 
 
@@ -90,6 +94,14 @@ class Spec:
             hidden[name] = np.where(ignored, maps[name].clip(max=usual[name]), maps[name])
         return hidden
 
+    def patch_heat(self, maps: Maps) -> np.ndarray:
+        """The heat of each patch. Taught defects add none, so new lessons do not change it."""
+        recipe = self.fusion.recipe
+        shares = {name: share for name, share in recipe.heat.items() if name != TaughtHead.name}
+        untaught = replace(self.fusion, recipe=replace(recipe, heat=shares))
+        heat, shape = untaught.heat(maps, self.network.scorers), maps[NoveltyHead.name].shape
+        return cv2.resize(heat, shape[::-1], interpolation=cv2.INTER_AREA)
+
     def pixel_size(self, width: int, height: int) -> float:
         """The side of one pixel of a frame of this size, in pixels of the training images.
 
@@ -121,6 +133,10 @@ class Model:
     @property
     def lessons(self) -> list[Lesson]:
         return read_lessons(self.evidence)
+
+    def kinds(self) -> Kinds | None:
+        examples = kind_examples(self.evidence)
+        return Kinds(examples, self.spec.network.curvature) if examples else None
 
     @property
     def records(self) -> list[Record]:

@@ -1,6 +1,6 @@
 """Finds the defect in a bad lesson, and takes what the taught heads learn from it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import cv2
 import numpy as np
@@ -11,8 +11,8 @@ from torch import Tensor
 from models.errors import GyroscanError
 from models.heads.base import GRID
 from models.heads.novelty import NoveltyHead
-from models.heads.taught import TaughtHead
 from models.images import foreground
+from models.scoring import kinds
 from models.scoring.masks import EDGE_SHARE
 from models.scoring.result import Inspection
 from models.storage.held_out import Features
@@ -29,6 +29,7 @@ class Defect:
     area: np.ndarray  # Their pixels in the frame.
     features: Features  # Of the whole frame.
     grid_weights: np.ndarray  # [GRID, GRID]: where the defect lies.
+    embedding: np.ndarray  # Tells its kind.
     by_heart: bool = False  # Each patch is an example too, since their mean was not enough.
 
     @classmethod
@@ -38,19 +39,11 @@ class Defect:
         """The most unusual patches in the mask, or else around the most unusual place."""
         output, spec = result.output, model.spec
 
-        def per_patch(of_view: np.ndarray) -> np.ndarray:
+        def cover(of_frame: np.ndarray) -> np.ndarray:
+            of_view = output.view.cut(of_frame.astype(np.float32), output.size)
             return cv2.resize(of_view, (output.columns, output.rows), interpolation=cv2.INTER_AREA)
 
-        def cover(of_frame: np.ndarray) -> np.ndarray:
-            return per_patch(output.view.cut(of_frame.astype(np.float32), output.size))
-
-        recipe = spec.fusion.recipe
-        untaught = replace(
-            recipe, heat={n: s for n, s in recipe.heat.items() if n != TaughtHead.name}
-        )
-        heat = per_patch(
-            replace(spec.fusion, recipe=untaught).heat(result.maps, spec.network.scorers)
-        )
+        heat = spec.patch_heat(result.maps)
         free = np.ones(heat.shape, bool)
         if spec.seam and "zones" in output.arrays:
             free = ~spec.seam.ignored(output.arrays["zones"], heat.shape)
@@ -75,19 +68,26 @@ class Defect:
         learnt.flat[chosen] = 255
         view_size = round(output.view.width), round(output.view.height)
         area = cv2.resize(learnt, view_size, interpolation=cv2.INTER_NEAREST_EXACT)
+        whole = _warm_around(heat, free, chosen[0], kinds.WARM_SHARE)
         return cls(
             torch.from_numpy(output.arrays["features"]).flatten(0, 1)[chosen],
             int((novelty > novelty.flat[chosen].max()).sum()),
             output.view.paste(area, output.size, output.size) > 127,
             Features.of(output, {}, model.evidence["cells"].shape[1]),
             cv2.resize(allowed.astype(np.float32), (GRID, GRID), interpolation=cv2.INTER_AREA),
+            kinds.embedding(output.arrays["features"][whole], heat[whole]),
         )
 
 
 def _around_peak(heat: np.ndarray, allowed: np.ndarray) -> np.ndarray:
-    peak = np.unravel_index(np.where(allowed, heat, -np.inf).argmax(), heat.shape)
-    warm = allowed & (heat >= min(heat[peak], EDGE_SHARE * heat[peak]))
+    peak = int(np.where(allowed, heat, -np.inf).argmax())
+    (rows, columns), (row, column) = np.indices(heat.shape), divmod(peak, heat.shape[1])
+    near = np.hypot(rows - row, columns - column) <= 2
+    return near & _warm_around(heat, allowed, peak, EDGE_SHARE)
+
+
+def _warm_around(heat: np.ndarray, allowed: np.ndarray, peak: int, share: float) -> np.ndarray:
+    """The connected patches around a flat index that have this share of its heat."""
+    warm = allowed & (heat >= min(heat.flat[peak], share * heat.flat[peak]))
     labels = cv2.connectedComponents(warm.view(np.uint8))[1]
-    rows, columns = np.indices(heat.shape)
-    near = np.hypot(rows - peak[0], columns - peak[1]) <= 2
-    return np.asarray(near & (labels == labels[peak]))
+    return np.asarray(labels == labels.flat[peak])

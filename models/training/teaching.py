@@ -53,7 +53,8 @@ def teach(
     # A defect that is taught again, perhaps with a better place, replaces its earlier lesson.
     again = {(lesson.image, lesson.bad) for lesson in new}
     old = [lesson for lesson in model.lessons if (lesson.image, lesson.bad) not in again]
-    lessons = [*old, *new]
+    kinds = {lesson.image: lesson.kind for lesson in model.lessons}
+    lessons = [*old, *(replace(one, kind=one.kind or kinds.get(one.image)) for one in new)]
     if sum(len(lesson.image) for lesson in lessons) > MOST_BYTES:
         raise GyroscanError(
             f"a model keeps at most {MOST_BYTES >> 20} MiB of lessons: fit it again"
@@ -96,8 +97,9 @@ def teach(
     for lesson, result in zip(lessons, results, strict=True):
         _require_right(lesson, result)
     for n, defect in defects.items():
-        if lessons[n].mask is None:  # So that it is learnt from the same place next time.
-            lessons[n] = replace(lessons[n], mask=defect.area)
+        # With a mask, it is learnt from the same place next time.
+        mask = defect.area if lessons[n].mask is None else lessons[n].mask
+        lessons[n] = replace(lessons[n], mask=mask, embedding=defect.embedding)
     evidence = {k: v for k, v in taught.evidence.items() if not k.startswith("lesson")}
     evidence["proof"] = np.array(list(inspector.self_test_scores().values()))
     learnt = [Learnt(r, defects[n].area if n in defects else None) for n, r in enumerate(results)]

@@ -29,7 +29,7 @@ def test_a_model_of_a_released_format_opens_and_scores_the_same(folder):
     assert {wanted["verdict"] for wanted in expected.values()} == {"pass", "reject"}
     for name, wanted in expected.items():
         result = inspector.inspect((folder / name).read_bytes())
-        assert result.verdict == wanted["verdict"]
+        assert (result.verdict, list(result.kinds)) == (wanted["verdict"], wanted.get("kinds", []))
         for field in ("score", "threshold", "p_value"):
             assert getattr(result, field) == pytest.approx(wanted[field], rel=1e-3, abs=1e-3)
         assert inspector.spec.network.raw_scores(result.output.arrays) == pytest.approx(
