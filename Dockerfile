@@ -12,7 +12,7 @@ RUN python3 -m venv /opt/gyroscan && pip install ${TORCH}
 COPY pyproject.toml README.md LICENSE ./
 COPY models models
 COPY service service
-RUN sed -i '/^torch/d' constraints.txt && pip install --constraint constraints.txt .
+RUN sed -i '/^torch/d' constraints.txt && pip install --constraint constraints.txt '.[shared-history]'
 
 FROM ${BASE}
 COPY --from=build /opt/gyroscan /opt/gyroscan

@@ -4,9 +4,10 @@ name: gyroscan
 services:
   gyroscan:
     build: ..
-    image: gyroscan:0.6.0
+    image: gyroscan:0.7.0
     environment:
       GYROSCAN_API_KEY: ${GYROSCAN_API_KEY:?set the key that clients must send}
+      GYROSCAN_HISTORY: /data/history
       GYROSCAN_REDIS_URL: redis://redis:6379/0
     ports: ["3000:3000"]
     volumes: ["models:/data"]

@@ -26,6 +26,7 @@ from loadtests.accuracy_tables import (
     verdicts,
     whole_frames,
 )
+from loadtests.kinds import TARGET_SETS
 from loadtests.markdown import cell, table
 from loadtests.records import HERE, read
 from loadtests.speed import TIMED
@@ -46,6 +47,24 @@ def latency() -> str:
         rows.append([*ours, rival, f"{theirs / row['p50_ms']:.2f} ×"])
     head = ["ms", "Frames", "Patches", "p50", "p99", "Decode and model", "Service adds", "Floor"]
     return table([*head, "Cache hit", "Peer", "Our speed"], rows)
+
+
+def kinds() -> str:
+    shares = {
+        "rejected": "Defects rejected",
+        "hyperbolic": "Right kind",
+        "euclidean": "Euclidean control",
+        "new_is_unknown": "A new kind is `unknown`",
+        "purity": "Purity of groups",
+    }
+    found = read("kinds")
+    mean = {key: np.mean([found[name][key] for name in TARGET_SETS]) for key in shares}
+    rows = [(f"{name}, {row['kinds']} kinds", row) for name, row in found.items()]
+    rows.insert(len(TARGET_SETS), ("Mean of these four", mean))
+    return table(
+        ["%", *shares.values()],
+        ([name, *(f"{100 * row[k]:.1f}" for k in shares)] for name, row in rows),
+    )
 
 
 def listing(
@@ -187,6 +206,23 @@ TABLES: dict[str, Callable[[], str]] = {
         "request_path",
     ),
     "commands": listing("commands", "Command", COST),
+    "kinds": kinds,
+    "history_overhead": listing(
+        "overhead",
+        "Model and frames",
+        {
+            "kept_percent": "Images kept, %",
+            "without": "Without, ms",
+            "with": "With, ms",
+            "p50_percent": "Added, %",
+            "mean_percent": "Added to the mean, %",
+        },
+        "history",
+    ),
+    "history_pages": listing(
+        "pages", "Search", {"sqlite": "SQLite", "postgresql": "PostgreSQL"}, "history"
+    ),
+    "history_commands": listing("commands", "Command", COST, "history"),
     "paper_commands": listing("commands", "Command", COST, "papers"),
     "station_commands": listing("commands", "Command", COST, "station"),
     "good_lessons": listing(

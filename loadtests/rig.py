@@ -1,9 +1,11 @@
 """Real programs on loopback, for drills and tests: Redis, HAProxy, and a service's processes."""
 
+import os
+import shutil
 import socket
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
@@ -12,11 +14,19 @@ import psutil
 import redis
 from prometheus_client.parser import text_string_to_metric_families
 
+from loadtests.records import WORK
 from service.launch import Served, free_port
 
 
+def program(name: str) -> str | None:
+    """Looks on the PATH, and where Debian and tests/install-programs.sh put programs."""
+    folders = [os.environ["PATH"], "/usr/sbin", WORK / "programs" / "bin"]
+    folders += Path("/usr/lib/postgresql").glob("*/bin")
+    return shutil.which(name, path=os.pathsep.join(map(str, folders)))
+
+
 def wait_for_port(port: int) -> None:
-    for _ in range(1000):
+    for _ in range(6000):
         with suppress(OSError), socket.create_connection(("127.0.0.1", port), 1):
             return
         time.sleep(0.01)
@@ -24,8 +34,11 @@ def wait_for_port(port: int) -> None:
 
 
 @contextmanager
-def running(command: Sequence[str | Path], port: int) -> Iterator[subprocess.Popen[bytes]]:
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+def running(
+    command: Sequence[str | Path], port: int, env: Mapping[str, str] = {}
+) -> Iterator[subprocess.Popen[bytes]]:
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, env={**os.environ, **env}, **quiet) as process:
         try:
             wait_for_port(port)
             yield process

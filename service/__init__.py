@@ -4,7 +4,7 @@ import os
 
 from models import host
 
-__version__ = "0.6.0"
+__version__ = "0.7.0"
 
 # Before BentoML or the hub's client is imported: both report usage unless told not to.
 os.environ["BENTOML_DO_NOT_TRACK"] = "true"

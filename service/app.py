@@ -74,6 +74,9 @@ async def _start_engine() -> Engine:
 
     from service.engine.engine import Engine
     from service.engine.registry import Registry
+    from service.history.history import History
+    from service.history.recorder import Recorder
+    from service.http.routes import api
     from service.metrics import SHARED_FOLDER
 
     all_cores = torch.get_num_threads()
@@ -86,6 +89,11 @@ async def _start_engine() -> Engine:
     # A segmenter runs on the CPU. No other model needs its cores when the batches are shared.
     engine = Engine(settings, registry, cores, all_cores if sharing else cores)
     await engine.start()
+    api.state.engine, api.state.recorder = engine, None
+    if settings.history:
+        api.state.recorder = recorder = Recorder(History(settings), settings)
+        engine.on_verdict = recorder.inspected
+        recorder.start()
     return engine
 
 
@@ -115,10 +123,16 @@ class Gyroscan:
 
     @bentoml.api(route=f"{BENTO_PREFIX}/score", input_spec=ScoreInput)
     async def score(
-        self, image: Path, model: str | None = None, part_id: str | None = None
+        self,
+        image: Path,
+        model: str | None = None,
+        part_id: str | None = None,
+        lot: str | None = None,
     ) -> ScoreReply:
         """The verdict on one frame. Only `pass` lets a part through."""
-        return await self._call(image, model, part_id, lambda engine, order: engine.score(order))
+        return await self._call(
+            image, model, part_id, lot, lambda engine, order: engine.score(order)
+        )
 
     @bentoml.api(route=f"{BENTO_PREFIX}/mask", input_spec=MaskInput)
     async def mask(
@@ -127,6 +141,7 @@ class Gyroscan:
         model: str | None = None,
         part_id: str | None = None,
         format: MaskFormat = "mask",
+        lot: str | None = None,
     ) -> Path:
         """A file that shows where the defects are. The mask is empty if the part passes."""
         from service.http.routes import mask_response
@@ -142,7 +157,7 @@ class Gyroscan:
                 f.write(content)
             return Path(f.name)
 
-        return await self._call(image, model, part_id, draw)
+        return await self._call(image, model, part_id, lot, draw)
 
     @bentoml.api(route=f"{BENTO_PREFIX}/embed", input_spec=EmbedInput)
     async def embed(
@@ -151,10 +166,11 @@ class Gyroscan:
         model: str | None = None,
         part_id: str | None = None,
         of: EmbeddingOf = "sp_vae",
+        lot: str | None = None,
     ) -> EmbedReply:
         """One point for the frame: the gyrobarycentre of its patches in that model's space."""
         return await self._call(
-            image, model, part_id, lambda engine, order: engine.embed(order, of)
+            image, model, part_id, lot, lambda engine, order: engine.embed(order, of)
         )
 
     async def _call(
@@ -162,6 +178,7 @@ class Gyroscan:
         image: Path | Upload,
         model: str | None,
         part_id: str | None,
+        lot: str | None,
         job: Callable[[Engine, Order], Awaitable[Any]],
     ) -> Any:
         from service.engine.engine import Order
@@ -170,10 +187,11 @@ class Gyroscan:
         engine = await asyncio.shield(self._engine)
         if not isinstance(image, Upload):  # A direct call, as under `bentoml serve --development`.
             data = await asyncio.to_thread(Path(image).read_bytes)
-            return await job(engine, Order(data, model, part_id))
+            return await job(engine, Order(data, model, part_id, lot=lot))
+        image.request.scope["order"] = order = Order(image.data, model, part_id, lot=lot)
         try:
             async with while_connected(image.request):
-                return await job(engine, Order(image.data, model, part_id))
+                return await job(engine, order)
         except Exception as error:  # BentoML would reply in its own shape, without our code.
             if not isinstance(error, EXPECTED):
                 log.exception("A request failed")
@@ -196,23 +214,29 @@ class Gyroscan:
         if placement.fault:
             raise GyroscanError(f"GYROSCAN_DEVICE asks for a GPU, but {placement.fault}")
         cache_for(settings)
+        if settings.history:
+            from service.history.history import History
+
+            History(settings)
         for reference in _store().to_serve(_references()):
             _store().find(reference).manifest()
 
     @bentoml.on_startup
     async def start(self) -> None:
         """A worker takes no connection until this is done, so it is warm when it first answers."""
-        from service.http.routes import api
-
         logs.configure()
-        api.state.engine = await self._engine
+        await self._engine
         gc.collect()  # Imports during loading leave cycles that refer to the model.
         gc.freeze()  # A full collection of torch's objects would stall a request for 100 ms.
 
     @bentoml.on_shutdown
     async def close(self) -> None:
+        from service.http.routes import api
+
         if "_engine" in vars(self):
             await (await self._engine).stop()
+            if api.state.recorder:
+                await api.state.recorder.stop()
 
 
 SERVICE = cast("bentoml.Service[Gyroscan]", Gyroscan)  # What the decorator really returns.

@@ -54,6 +54,10 @@ DRIFT_CAUSE = Gauge(
     ["model", "cause"],
     multiprocess_mode="livemax",
 )
+HISTORY_LOST = Counter("gyroscan_history_lost", "What the history could not keep", ["what"])
+HISTORY_UP = Gauge(
+    "gyroscan_history_up", "0 while this work fails", ["work"], multiprocess_mode="livemin"
+)
 READY = Gauge("gyroscan_ready", "1 while every worker is ready", multiprocess_mode="livemin")
 
 

@@ -1,5 +1,6 @@
 """The replies, as the OpenAPI document and `gyroscan score --json` give them."""
 
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import BaseModel, Field
@@ -15,6 +16,11 @@ LONGEST_PART_ID = 200
 MaskFormat = Literal["mask", "heatmap", "overlay", "json"]
 EmbeddingOf = Literal["sp_vae", "svdd"]
 PartId = Annotated[str | None, Field(description="The request's X-Part-Id.")]
+
+
+def spreadsheet_text(cell: str) -> str:
+    """A spreadsheet would run a cell that begins with one of these signs as a formula."""
+    return "'" * cell.lstrip().startswith(tuple("=+-@")) + cell
 
 
 class ModelName(BaseModel):
@@ -44,14 +50,15 @@ class Region(BaseModel):
     area: int = Field(description="Mask pixels in this region.")
     peak: float = Field(description="Its highest heat; 1 is the worst spot of a usual good part.")
     mm: Millimetres | None = Field(description="The same box and area, if the model has a scale.")
+    kind: str | None = Field(description="A taught kind or `unknown`. Null if none was taught.")
 
     @classmethod
-    def of(cls, found: masks.Region, scale: float | None) -> Region:
+    def of(cls, found: masks.Region, scale: float | None, kind: str | None) -> Region:
         box = dict(zip(Box.model_fields, found.box, strict=True))
         mm = scale and Millimetres(
             **{key: n * scale for key, n in box.items()}, area=found.area * scale**2
         )
-        return cls(box=Box(**box), area=found.area, peak=found.peak, mm=mm or None)
+        return cls(box=Box(**box), area=found.area, peak=found.peak, mm=mm or None, kind=kind)
 
 
 class Pose(BaseModel):
@@ -100,7 +107,8 @@ class ScoreReply(BaseModel):
             p_value=inspection.p_value,
             scores=Scores(**inspection.scores),
             regions=[
-                Region.of(found, inspection.mm_per_pixel) for found in inspection.mask.regions
+                Region.of(found, inspection.mm_per_pixel, kind)
+                for found, kind in zip_longest(inspection.mask.regions, inspection.kinds)
             ],
             pose=Pose.of(pose) if (pose := inspection.output.pose) else None,
             model=model,
@@ -150,6 +158,7 @@ class ModelInfo(ModelName):
     disc: list[list[float]] | None = Field(
         default=None, description="Places of good training images."
     )
+    kinds: list[str] = Field(default=[], description="The kinds of defect that it was taught.")
     clusters: int | None = Field(
         default=None, description="Of a segmenter, which has no threshold."
     )
@@ -157,6 +166,7 @@ class ModelInfo(ModelName):
 
 class ModelsReply(BaseModel):
     models: list[ModelInfo]
+    history: bool = Field(description="Whether the service keeps a history.")
 
 
 class Fault(BaseModel):

@@ -32,6 +32,13 @@ class Settings(BaseSettings):
     cache_seconds: PositiveInt = 3600
     cache_mib: int = Field(default=128, ge=0)
 
+    history: SecretStr | None = None  # A URL may hold a password.
+    history_images: str | None = None
+    history_mib: PositiveInt = 20_480
+    history_days: float = Field(default=90, gt=0, le=36_500)
+    history_pass_share: float = Field(default=0.01, ge=0, le=1)
+    history_near_miss: float = Field(default=0.5, ge=0)
+
     deadline_ms: PositiveInt = 30_000
     connection_seconds: PositiveInt | None = None
     upload_seconds: PositiveInt = 30

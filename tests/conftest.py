@@ -13,13 +13,23 @@ from loadtests.rig import RedisServer
 from models.images.synthetic import flange
 from models.inspector import Inspector
 from models.scoring.rules import Rules
+from models.storage.lessons import Lesson
 from models.training import sampling
 from models.training.fit import fit
 from models.training.presets import PRESETS
+from models.training.teaching import teach
 from service.cli import main
 from service.launch import served
 from service.store import Store
-from tests.support import NARROW_PAPER, TINY, fit_tiny, require, write_images, write_tiny_backbone
+from tests.support import (
+    NARROW_PAPER,
+    TINY,
+    fit_tiny,
+    marked,
+    require,
+    write_images,
+    write_tiny_backbone,
+)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -105,6 +115,19 @@ def server(shared_home, tmp_path_factory):
     log = tmp_path_factory.mktemp("server") / "log"
     with served([], log, {"BENTOML_HOME": str(shared_home)}) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def station(tiny_model, tmp_path_factory):
+    """A service with a key and a history. Its model `named` has a scale and two kinds of defect."""
+    home = tmp_path_factory.mktemp("station")
+    lessons = [Lesson(kind, marked(99, kind), True, kind=kind) for kind in ("red", "blue")]
+    scaled = replace(tiny_model.spec, rules=Rules(0.0005, mm_per_pixel=0.1))
+    Store(home / "models").add("flange", tiny_model)
+    Store(home / "models").add("named", teach(replace(tiny_model, spec=scaled), lessons)[0])
+    env = {"GYROSCAN_API_KEY": "k3y", "GYROSCAN_HISTORY": str(home / "history")}
+    with served([], home / "log", env | {"BENTOML_HOME": str(home)}) as server:
+        yield server
 
 
 @pytest.fixture

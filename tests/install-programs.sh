@@ -1,10 +1,17 @@
 #!/bin/sh
 # Installs the programs that the tests run, where that needs no password.
+
+# Debian has no S3 server.
+if [ ! -e .work/programs/bin/weed ] && command -v micromamba >/dev/null; then
+    micromamba create --yes --quiet --prefix "$PWD/.work/programs" --channel conda-forge seaweedfs
+fi
+
 missing=""
 for program in redis-server prometheus haproxy chromium curl openssl git; do
     command -v "$program" >/dev/null || missing="$missing $program"
 done
 command -v cjpeg >/dev/null || missing="$missing libjpeg-turbo-progs"
+command -v initdb >/dev/null || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || missing="$missing postgresql"
 [ -z "$missing" ] && exit 0
 
 [ "$(id -u)" = 0 ] && sudo="" || sudo="sudo -n"

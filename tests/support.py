@@ -2,7 +2,6 @@
 
 import io
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -16,6 +15,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
+from loadtests.rig import program as find_program
 from models.detectors.paper import PaperConfig
 from models.heads.base import HeadsConfig
 from models.heads.training_set import Training
@@ -31,6 +31,7 @@ from models.training.presets import FeaturePreset, PaperPreset
 ROOT = Path(__file__).parents[1]
 DATA = ROOT.parent / "shared" / "data"
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the public image sets are absent")
+MARKUP = "<img src=x onerror=alert(1)> it's.jpg"
 
 TINY = FeaturePreset(
     "tiny",
@@ -49,7 +50,7 @@ NARROW_PAPER = PaperPreset(
 
 def require(program):
     """The program's path. Without it the test is skipped, or in CI fails."""
-    if path := shutil.which(program):
+    if path := find_program(program):
         return path
     (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
 
@@ -84,8 +85,16 @@ def good(seed):
 
 def stained(seed):
     """A defect gross enough for the untrained backbone, at x 240 to 290 and y 100 to 150."""
+    return marked(seed, "red")
+
+
+def marked(seed, *kinds):
+    """With a gross red mark at the top right, a blue one at the bottom left, or both."""
     pixels = flange(1000 + seed)
-    pixels[100:150, 240:290] = (200, 30, 30)
+    if "red" in kinds:
+        pixels[100:150, 240:290] = (200, 30, 30)
+    if "blue" in kinds:
+        pixels[250:300, 100:150] = (20, 40, 220)
     return jpeg(pixels)
 
 
@@ -166,6 +175,21 @@ def gyroscan(*arguments, home, check=True, env=None):
 def verdict(server, image, part_id=None):
     headers = {"X-Part-Id": part_id} if part_id else {}
     return server.client.post("/score", content=image, headers=headers).json()["verdict"]
+
+
+def inspected(server, count=None, **filters):
+    """The history's records. With a `count`, waits until there are that many."""
+
+    def records():
+        reply = server.client.get("/inspections", params=filters | {"limit": 1000})
+        return reply.raise_for_status().json()["inspections"]
+
+    eventually(lambda: count in (None, len(records())))
+    return records()
+
+
+def fits_the_screen(page):
+    return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
 def eventually(condition, seconds=60):

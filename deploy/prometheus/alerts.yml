@@ -67,6 +67,19 @@ groups:
         annotations:
           summary: Redis does not answer. Inspection goes on without the cache.
 
+      - alert: GyroscanHistoryFailing
+        expr: gyroscan_history_up == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "The history fails at this work: {{ $labels.work }}. Inspection goes on."
+
+      - alert: GyroscanHistoryLosing
+        expr: sum by (what) (increase(gyroscan_history_lost_total[10m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "The history could not keep every {{ $labels.what }}. Its store is slow, full or absent."
+
       - alert: GyroscanModelRefused
         expr: gyroscan_model_refused == 1
         for: 1m

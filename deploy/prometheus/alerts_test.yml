@@ -163,6 +163,27 @@ tests:
             exp_annotations:
               summary: The active version of cap does not load, and an older one is serving.
 
+  - name: the history fails, and then loses images
+    interval: 1m
+    input_series:
+      - {series: 'gyroscan_history_up{work="images"}', values: 1x10 0x20}
+      - {series: 'gyroscan_history_lost_total{what="image"}', values: 0x20 1+1x10}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: GyroscanHistoryFailing}
+      - {eval_time: 15m, alertname: GyroscanHistoryLosing}
+      - eval_time: 15m
+        alertname: GyroscanHistoryFailing
+        exp_alerts:
+          - exp_labels: {severity: warning, work: images}
+            exp_annotations:
+              summary: "The history fails at this work: images. Inspection goes on."
+      - eval_time: 25m
+        alertname: GyroscanHistoryLosing
+        exp_alerts:
+          - exp_labels: {severity: critical, what: image}
+            exp_annotations:
+              summary: The history could not keep every image. Its store is slow, full or absent.
+
   - name: drift names its cause
     interval: 1m
     input_series:

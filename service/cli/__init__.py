@@ -6,9 +6,11 @@ import typer
 
 from models.errors import GyroscanError
 from service.cli import (
+    compare,
     demo,
     explore,
     fit,
+    history,
     measure,
     rules,
     score,
@@ -30,10 +32,12 @@ app.command()(demo.demo)
 app.command()(fit.fit)
 app.command()(measure.evaluate)
 app.command()(score.score)
-app.command()(score.compare)
+app.command()(compare.compare)
 app.command()(serve.serve)
 # --good and --bad each take many files. An option cannot do that, so they are parsed as arguments.
 app.command(context_settings={"ignore_unknown_options": True})(teach.teach)
+app.command()(history.history)
+app.command()(history.review)
 app.command()(rules.rules)
 app.command()(measure.report)
 app.command()(segment.segment)

@@ -1,17 +1,16 @@
-"""The commands that inspect files without a server: score and compare."""
+"""The command that inspects files without a server."""
 
 import csv
 import json
 import os
-from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from models.errors import GyroscanError, or_raise
-from service.cli.shared import AsJson, Reference, inspector_for, progress
+from models.errors import GyroscanError
+from service.cli.shared import AsJson, Reference, inspector_for
 from service.store import Store, Version
 lazy from models.images.datasets import image_files
 lazy from models.images.encoding import png
@@ -19,7 +18,7 @@ lazy from models.images.photo import Photo
 lazy from models.inspector import Inspector
 lazy from models.scoring import pictures
 lazy from models.scoring.result import Inspection
-lazy from service.replies import ModelName, ScoreReply
+lazy from service.replies import ModelName, ScoreReply, spreadsheet_text
 
 Paths = Annotated[list[Path], typer.Argument(metavar="PATH...", help="Images or folders.")]
 COLUMNS = ("file", "verdict", "reason", "score", "threshold", "p_value", "regions", "area", "model")
@@ -41,7 +40,7 @@ def score(
     ] = None,
 ) -> None:
     """Inspect images without a server. Exits with 1 if a file could not be read."""
-    version, files = Store().find(name), _files(paths)
+    version, files = Store().find(name), [file for path in paths for file in image_files(path)]
     if overlays and any(overlays.resolve().is_relative_to(path.resolve()) for path in paths):
         raise GyroscanError("put --overlays outside the images' folder, or they count as images")
     if table and table.resolve() in map(Path.resolve, files):
@@ -66,10 +65,6 @@ def score(
                 _write_overlay(file, result, inspector, target)
     if unread:
         raise GyroscanError(f"{unread} of {len(files)} files were not inspected")
-
-
-def _files(paths: list[Path]) -> list[Path]:
-    return [file for path in paths for file in image_files(path)]
 
 
 def _print(file: Path, result: Inspection | GyroscanError, of: Version, as_json: bool) -> None:
@@ -105,8 +100,7 @@ def _row(file: Path, result: Inspection | GyroscanError, version: Version) -> di
 
 
 def _text(cell: str) -> str:
-    """A spreadsheet would run a cell that begins with one of these signs as a formula."""
-    return "'" * cell.lstrip().startswith(tuple("=+-@")) + typer.format_filename(cell)
+    return spreadsheet_text(typer.format_filename(cell))
 
 
 def _write_overlay(file: Path, result: Inspection, inspector: Inspector, target: Path) -> None:
@@ -114,34 +108,3 @@ def _write_overlay(file: Path, result: Inspection, inspector: Inspector, target:
     frame = Photo(file.read_bytes()).pixels(inspector.spec.levels)
     target.parent.mkdir(parents=True, exist_ok=True)
     target.write_bytes(png(pictures.overlay(result.mask, frame)))
-
-
-def compare(
-    first: Annotated[str, typer.Argument(metavar="A", help="NAME or NAME:VERSION.")],
-    second: Annotated[str, typer.Argument(metavar="B", help="Another model or version.")],
-    paths: Paths,
-    as_json: AsJson = False,
-) -> None:
-    """List the images to which two models give different verdicts."""
-    versions, files = [Store().find(name) for name in (first, second)], _files(paths)
-    inspectors = [inspector_for(version) for version in versions]
-    results = zip(
-        files, *(map(or_raise, one.inspect_files(files)) for one in inspectors), strict=True
-    )
-    differences = [
-        {"file": str(file), "verdicts": [a.verdict, b.verdict], "scores": [a.score, b.score]}
-        for file, a, b in progress(results, "Scoring", len(files))
-        if a.verdict != b.verdict
-    ]
-    if as_json:
-        found = {"models": list(map(str, versions)), "images": len(files)}
-        typer.echo(json.dumps(found | {"differences": differences}))
-        return
-    typer.echo("A is {}, and B is {}.".format(*versions))
-    for row in differences:
-        change = "{} -> {}".format(*row["verdicts"])
-        scores = "score {:6.2f} -> {:6.2f}".format(*row["scores"])
-        typer.echo(f"{change:<24} {scores}  {typer.format_filename(str(row['file']))}")
-    counts = Counter("{} -> {}".format(*row["verdicts"]) for row in differences)
-    detail = "".join(f" {change}: {count}." for change, count in counts.items())
-    typer.echo(f"{len(differences)} of {len(files)} verdicts differ.{detail}")

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from models.errors import GyroscanError
+from service.cli.shared import HistoryOption
 from service.store import Store
 lazy from service import app, internals
 
@@ -22,6 +23,7 @@ def serve(
     ] = None,
     host: Annotated[str, typer.Option(help="0.0.0.0 for other machines.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 3000,
+    history: HistoryOption = None,
 ) -> None:
     """Serve /score, /mask and /embed."""
     try:
@@ -31,7 +33,13 @@ def serve(
         raise GyroscanError(f"cannot listen on {host}:{port}: {error.strerror}") from None
     if names:
         os.environ["GYROSCAN_MODELS"] = ",".join(names)
-    os.environ["BENTOML_HOME"] = str(Store().root.parent)  # Workers run in another folder.
+    if history:
+        os.environ["GYROSCAN_HISTORY"] = history
+    # Workers run in another folder.
+    os.environ["BENTOML_HOME"] = str(Store().root.parent)
+    for name in ("GYROSCAN_HISTORY", "GYROSCAN_HISTORY_IMAGES"):
+        if (where := os.environ.get(name)) and "://" not in where:
+            os.environ[name] = str(Path(where).absolute())
 
     typer.echo(f"Starting on http://{host}:{port} (API at /docs). Ctrl+C stops it.", err=True)
     with tempfile.TemporaryDirectory(prefix="gyroscan-") as scratch:

@@ -6,8 +6,12 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+lazy from pydantic import SecretStr
 
+from models.errors import GyroscanError
 lazy from models.inspector import Inspector
+lazy from service.history.database import FILE
+lazy from service.history.history import History
 lazy from service.settings import load_settings
 lazy from service.store import Store, Version
 
@@ -25,6 +29,14 @@ Note = Annotated[
         show_default=False,
         callback=lambda text: " ".join(typer.format_filename(text).split()),
         help="Your own words on this version, for `models list`.",
+    ),
+]
+HistoryOption = Annotated[
+    str | None,
+    typer.Option(
+        "--history",
+        metavar="DIR",
+        help="The history's folder or database URL. [default: GYROSCAN_HISTORY]",
     ),
 ]
 BackboneWeights = Annotated[
@@ -62,6 +74,17 @@ def progress(items: Iterable[Any], label: str, total: int) -> Iterable[Any]:
     """Shows progress on standard error: a bar on a terminal, and otherwise one line."""
     with typer.progressbar(items, total, label, file=sys.stderr, show_pos=True) as bar:
         yield from bar
+
+
+def open_history(where: str | None) -> History:
+    """An existing history. A mistyped folder must not look like an empty one."""
+    settings = load_settings()
+    if where:
+        settings = settings.model_copy(update={"history": SecretStr(where)})
+    history = History(settings)
+    if (folder := history.database.folder) and not (folder / FILE).is_file():
+        raise GyroscanError(f"{folder} holds no history: `gyroscan serve --history` starts one")
+    return history
 
 
 def inspector_for(version: Version) -> Inspector:

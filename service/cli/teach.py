@@ -8,8 +8,17 @@ lazy import cv2
 lazy import numpy as np
 
 from models.errors import GyroscanError
+from models.scoring.result import kind_name
 from service.cli.fit import promise
-from service.cli.shared import Note, Reference, announce, progress, version_to_change
+from service.cli.shared import (
+    HistoryOption,
+    Note,
+    Reference,
+    announce,
+    open_history,
+    progress,
+    version_to_change,
+)
 from service.store import Store
 lazy from models.images.datasets import (
     defect_pixels,
@@ -24,26 +33,33 @@ lazy from models.scoring import pictures
 lazy from models.storage.lessons import Lesson
 lazy from models.storage.model import Spec
 lazy from models.training import teaching
+lazy from service.history.lessons import from_marks
 lazy from service.settings import load_settings
 
 AT_RADIUS = 0.6  # In patches: how much around a point of --at is searched.
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Given:
     file: Path
     bad: bool
     points: list[tuple[int, int]] = field(default_factory=list)
+    kind: str | None = None
 
 
 def teach(
     name: Reference,
     lessons: Annotated[
-        list[str],
+        list[str] | None,
         typer.Argument(
-            metavar="[--good IMAGE...] [--bad IMAGE [--at X,Y]...]", help="Images or folders."
+            metavar="[--good IMAGE...] [--bad IMAGE [--at X,Y]... [--kind KIND]]",
+            help="Images or folders.",
         ),
-    ],
+    ] = None,
+    reviewed: Annotated[
+        bool, typer.Option("--reviewed", help="Learn from the marks in the history.")
+    ] = False,
+    where: HistoryOption = None,
     out: Annotated[
         Path | None,
         typer.Option(
@@ -56,11 +72,19 @@ def teach(
     """Store a version that passes the --good images and rejects the --bad ones, and their like.
 
     To say where a defect is, put --at X,Y after its image, or a file STEM_mask.png beside it.
+    --kind names the defects of one --bad. Regions then say which kind they are like.
     """
-    version, given = version_to_change(name), _parse(lessons)
+    version, given = version_to_change(name), _parse(lessons or [])
+    if not (given or reviewed):
+        raise GyroscanError("name images after --good or --bad, or give --reviewed")
 
     model = version.load()
     new = [_lesson(one, model.spec) for one in given]
+    if reviewed:
+        new += from_marks(open_history(where), version.name, model.lessons, typer.echo)
+        if not new:
+            typer.echo(f"Nothing was changed: the history has no new marks for {version}.")
+            return
     model, learnt = teaching.teach(model, new, load_settings().device, progress)
     bad = sum(lesson.bad for lesson in new)
     change = f"teach: {len(new) - bad} good, {bad} bad"
@@ -69,6 +93,8 @@ def teach(
         text = f"{lesson.name}: now {one.result.verdict}"
         if regions := one.result.mask.regions:
             text += " at x {}, y {}, {} x {} px".format(*regions[0].box)
+        if lesson.kind:
+            text += f", as {lesson.kind}"
         if one.area is not None:
             again = sum(earlier.name == lesson.name for earlier in new[:n])
             file_name = f"{lesson.name}{f'_{again + 1}' * bool(again)}_learnt.png"
@@ -82,12 +108,18 @@ def teach(
 def _parse(words: list[str]) -> list[_Given]:
     given: list[_Given] = []
     last: list[_Given] = []
+    bad_groups: list[list[_Given]] = []  # The images of each --bad.
+    kinds: list[tuple[int, str]] = []  # Each with the number of --bad before it.
     bad, rest = None, iter(words)
     for word in rest:
+        option, _, value = word.partition("=")
         if word in ("--good", "--bad"):
             bad, last = word == "--bad", []
-        elif word.partition("=")[0] == "--at":
-            point = re.fullmatch(r"(\d+), *(\d+)", word.partition("=")[2] or next(rest, ""))
+            bad_groups += [[]] * bad
+        elif option == "--kind":
+            kinds.append((len(bad_groups), kind_name(value or next(rest, ""))))
+        elif option == "--at":
+            point = re.fullmatch(r"(\d+), *(\d+)", value or next(rest, ""))
             if not (point and bad and len(last) == 1):
                 raise GyroscanError("--at takes pixels as X,Y, and follows one --bad image")
             last[0].points.append((int(point[1]), int(point[2])))
@@ -96,9 +128,21 @@ def _parse(words: list[str]) -> list[_Given]:
         else:
             found = (image_files if bad else good_images)(Path(word))
             given += (last := [_Given(f, bad) for f in found if not f.stem.endswith("_mask")])
-    if not given:
-        raise GyroscanError("name images after --good or --bad")
+            if bad:
+                bad_groups[-1] += last
+    _name_groups(bad_groups, kinds)
     return given
+
+
+def _name_groups(groups: list[list[_Given]], kinds: list[tuple[int, str]]) -> None:
+    """Each kind follows its --bad, unless the first one comes before any."""
+    leading = bool(kinds) and kinds[0][0] == 0
+    named = {before - (not leading): kind for before, kind in kinds}
+    if len(named) < len(kinds) or len(groups) in named:
+        raise GyroscanError("give each --kind its own --bad: --bad cracks/ --kind crack")
+    for index, kind in named.items():
+        for one in groups[index]:
+            one.kind = kind
 
 
 def _lesson(given: _Given, spec: Spec) -> Lesson:
@@ -115,7 +159,7 @@ def _lesson(given: _Given, spec: Spec) -> Lesson:
         mask = drawn > 0
     elif given.bad and (masks := masks_beside(given.file)):
         mask = defect_pixels(masks, shape)
-    return Lesson(typer.format_filename(given.file.name), data, given.bad, mask)
+    return Lesson(typer.format_filename(given.file.name), data, given.bad, mask, given.kind)
 
 
 def _draw(lesson: Lesson, area: np.ndarray, spec: Spec, file: Path) -> str:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -37,6 +37,7 @@ class Order:
     model: str | None = None  # NAME or NAME:VERSION.
     part_id: str | None = None
     raw: Raw | None = None  # Set if the image is a camera's buffer and not a file.
+    lot: str | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Inspected:
     inspection: Inspection
     model: LoadedInspector
     cached: bool
+    digest: str  # Of the image's bytes.
 
 
 class Engine:
@@ -57,6 +59,8 @@ class Engine:
             self._cache, self._memory, self._helpers, settings.max_pixels, cores
         )
         self._repeats, self._segmenting = Repeats(self._cache), asyncio.Lock()
+        # Is told each verdict, with the route. It must not wait for anything.
+        self.on_verdict: Callable[[str, Order, Inspected], None] = lambda *_: None
 
     async def start(self) -> None:
         await self.registry.load()
@@ -113,7 +117,10 @@ class Engine:
     async def _inspect(self, operation: str, order: Order) -> AsyncIterator[Inspected]:
         async with self._using(order, LoadedInspector) as (model, deadline):
             start, inspector = time.monotonic(), model.inspector
-            output, cached = await self._pipeline.output(model, order.image, order.raw, deadline)
+            digest = await self._pipeline.digest(order.image)
+            output, cached = await self._pipeline.output(
+                model, order.image, digest, order.raw, deadline
+            )
             repeated = False
             if order.part_id and not inspector.spec.rules.allow_repeats:
                 name = model.name.name
@@ -127,7 +134,9 @@ class Engine:
             inspection = await self._helpers.run_if(is_large(output), judge)
             seconds = time.monotonic() - start
             record(operation, inspection, model.name, order.part_id, cached, seconds)
-            yield Inspected(inspection, model, cached)
+            done = Inspected(inspection, model, cached, digest)
+            self.on_verdict(f"/{operation}", order, done)
+            yield done
 
     @asynccontextmanager
     async def _using[M: LoadedModel](

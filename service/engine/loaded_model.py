@@ -1,5 +1,6 @@
 """One loaded version of a model, of either kind."""
 
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -51,6 +52,9 @@ class LoadedInspector(LoadedModel):
         super().__init__(version)
         self.inspector, self.batcher = inspector, batcher
         self._disc = model.spec.projection(model.evidence["embeddings"]).round(3).tolist()
+        # Versions of one fit have the same projection, so their regions can be compared.
+        projection = model.weights.get("projection.weight")
+        self.feature_space = None if projection is None else zlib.crc32(projection.numpy().data)
         self._drift, self._frames = model.drift(), 0
         self._publish_drift()
         metrics.THRESHOLD.labels(version.name).set(inspector.threshold)
@@ -66,7 +70,7 @@ class LoadedInspector(LoadedModel):
             self._publish_drift()
 
     def _publish_drift(self) -> None:
-        strengths = self._drift.strengths()
+        self.drift = strengths = self._drift.strengths()
         for cause, strength in strengths.items():
             metrics.DRIFT.labels(self.name.name, cause).set(strength)
             metrics.DRIFT_CAUSE.labels(self.name.name, cause).set(cause == cause_of(strengths))
@@ -80,6 +84,7 @@ class LoadedInspector(LoadedModel):
             threshold=threshold,
             false_reject_rate=spec.calibration.p_value(threshold),
             disc=self._disc,
+            kinds=self.inspector.kinds.names if self.inspector.kinds else [],
         )
 
     def self_test(self) -> None:

@@ -51,14 +51,16 @@ class Pipeline:
         self._running: dict[str, _SharedPass] = {}
         self._not_yet_cached: dict[str, tuple[NetworkOutput, asyncio.Task[None]]] = {}
 
-    async def output(
-        self, model: LoadedInspector, image: bytes, raw: Raw | None, deadline: float
-    ) -> tuple[NetworkOutput, bool]:
-        """The output, and whether it came without a pass of its own through the network."""
-        # SHA-256 would take longer than all else that is done to a large raw frame.
-        digest = await self._helpers.run_if(
+    async def digest(self, image: bytes) -> str:
+        """SHA-256 would take longer than all else that is done to a large raw frame."""
+        return await self._helpers.run_if(
             len(image) > QUICK_HASH, partial(xxhash.xxh3_128_hexdigest, image)
         )
+
+    async def output(
+        self, model: LoadedInspector, image: bytes, digest: str, raw: Raw | None, deadline: float
+    ) -> tuple[NetworkOutput, bool]:
+        """The output, and whether it came without a pass of its own through the network."""
         key = f"gyroscan:{model.inspector.fingerprint[:32]}:{digest}{f':{raw}' if raw else ''}"
         shared = self._running.get(key)
         joined = shared is not None and not shared.task.cancelling()

@@ -16,8 +16,7 @@ from pydantic import ConfigDict, Field, ValidationError
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from models.errors import GyroscanError
-from service.http.errors import describe_invalid
+from models.errors import GyroscanError, describe_invalid
 from service.http.paths import BENTO_PREFIX
 from service.http.uploads import Form, Uploads
 from service.replies import LONGEST_PART_ID, EmbeddingOf, MaskFormat
@@ -40,6 +39,7 @@ class ScoreInput(bentoml.IODescriptor):  # type: ignore[misc]
     image: Path
     model: str | None = None
     part_id: str | None = Field(default=None, max_length=LONGEST_PART_ID)
+    lot: str | None = Field(default=None, max_length=LONGEST_PART_ID)
 
     @classmethod
     async def from_http_request(cls, request: Request, serde: Any) -> Self:
@@ -76,7 +76,8 @@ class ReadsInput:
                 image, arguments = _arguments(body, request)
                 given = _validated(INPUTS[scope["path"]], arguments)
                 scope["part_id"] = part_id = given.part_id or scope["part_id"]
-                changes = {"image": Upload(image, request), "part_id": part_id}
+                scope["lot"] = lot = given.lot or scope["lot"]
+                changes = {"image": Upload(image, request), "part_id": part_id, "lot": lot}
                 scope["input"] = given.model_copy(update=changes)
                 await self._app(scope, receive, send)
         finally:

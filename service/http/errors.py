@@ -1,11 +1,9 @@
 """The faults of a request itself, and the HTTP status of every fault."""
 
-from collections.abc import Iterable
-from typing import Any
-
 from models import errors
 from models.errors import GyroscanError
 from service.engine.errors import Unavailable
+from service.history.errors import NoHistory, NotKept
 
 CLIENT_LEFT = 499  # Nobody receives this status, but the metrics count it.
 
@@ -31,6 +29,8 @@ _STATUS: dict[type, int] = {
     Unauthorized: 401,
     Forbidden: 403,
     errors.UnknownModel: 404,
+    NoHistory: 404,
+    NotKept: 404,
     UploadTimeout: 408,
     BodyTooLarge: 413,
     errors.ImageTooLarge: 413,
@@ -42,8 +42,3 @@ _STATUS: dict[type, int] = {
 
 def status_of(error: GyroscanError) -> int:
     return next(_STATUS[kind] for kind in type(error).__mro__ if kind in _STATUS)
-
-
-def describe_invalid(faults: Iterable[Any]) -> GyroscanError:
-    """From the faults of a pydantic validation."""
-    return GyroscanError("; ".join(f"{fault['loc'][-1]}: {fault['msg']}" for fault in faults))

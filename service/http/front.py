@@ -5,7 +5,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from service.http import paths
 from service.http.bento_inputs import ReadsInput
 from service.http.gate import Gate
-from service.http.routes import api
+from service.http.routes import api, record_failure
 from service.http.uploads import Uploads
 from service.settings import Settings
 
@@ -16,7 +16,7 @@ class Front:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         api.state.uploads = uploads = Uploads(settings)
         self._bentoml, self._bento_apis = app, ReadsInput(app, uploads)
-        self._gate = Gate(self._route, settings)
+        self._gate = Gate(self._route, settings, record_failure)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await (self._gate if scope["type"] == "http" else self._bentoml)(scope, receive, send)

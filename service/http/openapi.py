@@ -11,20 +11,20 @@ _MEANINGS = {
     400: "A bad or unknown parameter, or a body that is not a whole image",
     401: "The key is missing or wrong",
     403: "No key is set, and the client is not a direct one on this machine",
-    404: "The model is not loaded",
+    404: "The model is not loaded, or the history does not hold this",
     408: "The upload took too long",
     413: "Too many bytes or pixels",
     422: "An image that the model cannot take or, on /mask and /embed, an uninspectable frame",
     503: "Overloaded, past the deadline or failing: try again after Retry-After seconds",
 }
-_FILE = {"schema": {"type": "string", "format": "binary"}}
+FILE = {"schema": {"type": "string", "format": "binary"}}
 _FORM = {
-    "schema": {"type": "object", "required": ["image"], "properties": {"image": _FILE["schema"]}}
+    "schema": {"type": "object", "required": ["image"], "properties": {"image": FILE["schema"]}}
 }
 _BODY = {
     "description": "A JPEG, PNG, BMP, TIFF, PGM/PPM or WebP file, or a camera's raw frame.",
     "required": True,
-    "content": {"multipart/form-data": _FORM, "application/octet-stream": _FILE},
+    "content": {"multipart/form-data": _FORM, "application/octet-stream": FILE},
 }
 _PART_ID = {
     "name": "X-Part-Id",
@@ -32,9 +32,10 @@ _PART_ID = {
     "description": "Your name for the part, in UTF-8. The same frame under another is refused.",
     "schema": {"type": "string", "maxLength": LONGEST_PART_ID},
 }
+_LOT = _PART_ID | {"name": "X-Lot", "description": "The part's lot, in UTF-8, for the history."}
 _PICTURE = {
     "description": "A PNG, or JSON with ?format=json",
-    "content": {"image/png": _FILE},
+    "content": {"image/png": FILE},
     "headers": {
         "X-Verdict": {"required": True, "schema": {"type": "string", "enum": ["pass", "reject"]}},
         "X-Model": {"required": True, "schema": {"type": "string"}, "description": "NAME:VERSION"},
@@ -51,7 +52,7 @@ def errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
 
 _LABELS = {
     "description": "A PNG of labels: 0 for background, clusters from 1",
-    "content": {"image/png": _FILE},
+    "content": {"image/png": FILE},
 }
 _ERRORS = {status: {"description": why, "model": ErrorReply} for status, why in _MEANINGS.items()}
 GIVES_PICTURE = {200: _PICTURE, **_ERRORS}
@@ -59,7 +60,7 @@ GIVES_LABELS = {200: _LABELS, **errors(*_MEANINGS)}
 
 
 def takes_image(parameters: type[NoParameters], responses: Any = _ERRORS) -> dict[str, Any]:
-    extra = {"requestBody": _BODY, "parameters": [*parameters.documented(), _PART_ID]}
+    extra = {"requestBody": _BODY, "parameters": [*parameters.documented(), _PART_ID, _LOT]}
     return {"openapi_extra": extra, "responses": responses}
 
 

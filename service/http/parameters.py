@@ -1,4 +1,4 @@
-"""The parameters in the URL of each route that takes an image."""
+"""The parameters in the URL of each route."""
 
 from functools import cached_property, lru_cache
 from typing import Any, Self, cast
@@ -7,9 +7,8 @@ from pydantic import BaseModel, Field, ValidationError
 from starlette.datastructures import QueryParams
 from starlette.requests import Request
 
-from models.errors import GyroscanError
+from models.errors import GyroscanError, describe_invalid
 from models.images.raw import PixelFormat, Raw
-from service.http.errors import describe_invalid
 from service.replies import EmbeddingOf, MaskFormat
 
 
@@ -26,6 +25,7 @@ class NoParameters(BaseModel, frozen=True):
             {
                 "name": name,
                 "in": "query",
+                "required": cls.model_fields[name].is_required(),
                 "description": schema.pop("description"),
                 "schema": schema,
             }

@@ -8,5 +8,9 @@ BENTO_PAGES = {"/healthz", "/schema.json"}  # BentoML answers these itself.
 # These need no key.
 OPEN = {"/", "/livez", "/readyz", "/docs", "/openapi.json", "/metrics", *BENTO_PAGES}
 OPEN_FOLDERS = ("/docs/", "/console/")
-# The `route` label of the metrics. Any other path has the label "other".
-ROUTE_LABELS = {path: path for path in (*INSPECTING, "/segment", "/models", *OPEN)} | BENTO_APIS
+_LABELS = {path: path for path in (*INSPECTING, "/segment", "/models", *OPEN)} | BENTO_APIS
+
+
+def route_label(path: str) -> str:
+    """For the metrics."""
+    return _LABELS.get(path) or ("/inspections" if path.startswith("/inspections") else "other")

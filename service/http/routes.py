@@ -2,27 +2,30 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from http import HTTPStatus
 from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse, PlainTextResponse
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
-from pydantic import BaseModel
+from starlette.datastructures import QueryParams
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import Scope
 
-from models.errors import GyroscanError
+from models.errors import GyroscanError, describe_invalid
 from service import __version__, internals, metrics
 from service.engine.engine import Engine, Inspected, Order
 from service.engine.loaded_model import LoadedInspector, LoadedModel, LoadedSegmenter
-from service.http import openapi
+from service.http import history_routes, openapi
 from service.http.gate import error_reply, fault_reply
 from service.http.openapi import takes_image
 from service.http.parameters import EmbedParameters, ImageParameters, MaskParameters, NoParameters
+from service.http.responses import json_response
 from service.http.uploads import image_of, while_connected
 from service.replies import (
     EmbedReply,
@@ -50,6 +53,16 @@ def _engine() -> Engine:
     return api.state.engine
 
 
+def record_failure(route: str, scope: Scope, code: str, message: str) -> None:
+    """For the history. The request may have failed before its image was read."""
+    if recorder := api.state.recorder:
+        named, model = QueryParams(scope["query_string"]).get("model"), None
+        order = scope.get("order") or Order(b"", named, scope["part_id"], lot=scope["lot"])
+        with suppress(GyroscanError):
+            model = _engine().registry.choose(order.model, LoadedInspector)
+        recorder.failed(route, order, model, code, message)
+
+
 @asynccontextmanager
 async def _order(
     request: Request, given: ImageParameters, kind: type[LoadedModel] = LoadedInspector
@@ -57,12 +70,9 @@ async def _order(
     raw = given.raw
     _engine().registry.choose(given.model, kind)  # Refuses a wrong name before the upload.
     async with api.state.uploads.receive(request) as body, while_connected(request):
-        yield Order(image_of(body), given.model, request.scope["part_id"], raw)
-
-
-def _json(reply: BaseModel) -> Response:
-    """FastAPI would validate and copy a reply that already has the right type."""
-    return Response(reply.model_dump_json(), media_type="application/json")
+        scope = request.scope
+        scope["order"] = Order(image_of(body), given.model, scope["part_id"], raw, scope["lot"])
+        yield scope["order"]
 
 
 def mask_response(
@@ -83,7 +93,7 @@ def mask_response(
 async def score(request: Request) -> Response:
     """The verdict on one frame. Only `pass` lets a part through."""
     async with _order(request, ImageParameters.read(request)) as order:
-        return _json(await _engine().score(order))
+        return json_response(await _engine().score(order))
 
 
 @api.post("/mask", response_model=MaskReply, **takes_image(MaskParameters, openapi.GIVES_PICTURE))
@@ -97,7 +107,7 @@ async def mask(request: Request) -> Response:
 async def embed(request: Request) -> Response:
     """One point for the frame: the gyrobarycentre of its patches in that model's space."""
     async with _order(request, given := EmbedParameters.read(request)) as order:
-        return _json(await _engine().embed(order, given.of))
+        return json_response(await _engine().embed(order, given.of))
 
 
 @api.post("/segment", response_class=Response, **takes_image(ImageParameters, openapi.GIVES_LABELS))
@@ -113,7 +123,8 @@ async def segment(request: Request) -> Response:
 async def models(request: Request) -> ModelsReply:
     """The loaded models."""
     NoParameters.read(request)
-    return ModelsReply(models=[model.describe() for model in _engine().registry.current.values()])
+    loaded = [model.describe() for model in _engine().registry.current.values()]
+    return ModelsReply(models=loaded, history=api.state.recorder is not None)
 
 
 @api.get("/livez")
@@ -155,6 +166,7 @@ async def console() -> Response:
     return FileResponse(CONSOLE / "index.html", headers={"Content-Security-Policy": policy})
 
 
+api.include_router(history_routes.router)
 api.mount("/console", StaticFiles(directory=CONSOLE))
 # BentoML ships Swagger UI, so the page needs nothing from the internet.
 api.mount("/docs", StaticFiles(packages=[internals.SWAGGER_FILES]))
@@ -166,6 +178,11 @@ openapi.describe_key(api)
 @api.exception_handler(Exception)
 async def _fault(_: Request, error: Exception) -> Response:
     return fault_reply(error)
+
+
+@api.exception_handler(RequestValidationError)
+async def _bad_path(_: Request, error: RequestValidationError) -> Response:
+    return fault_reply(describe_invalid(error.errors()))
 
 
 @api.exception_handler(HTTPException)

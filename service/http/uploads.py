@@ -3,6 +3,7 @@
 import asyncio
 import io
 import re
+from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from service.http.connection import READ_REST
 from service.http.errors import BodyTooLarge, UploadTimeout
 from service.settings import MIB, Settings
 
-SMALL, MOST_SPARE = 4 * MIB, 128 * MIB
+SMALL, MOST_SPARE = 4 * MIB, 64 * MIB
 # A form may have extra fields, such as a note. But the sender of these expects them to act.
 _SETTING = re.compile(r"model|format|of|threshold|false.reject.rate|least.area|(x.)?part.?id", re.I)
 
@@ -48,7 +49,8 @@ class Uploads:
         self._limit, self._seconds = settings.max_body_mib * MIB, settings.upload_seconds
         self._budget, self._held = settings.memory_mib * MIB // 2, 0
         self._promised = 0  # Bytes of buffers that were made in full, and are still being filled.
-        self._spare: dict[int, io.BytesIO] = {}  # The last large body, by its length.
+        # The last large bodies, with their lengths. The newest may still be in use, as a picture.
+        self._spares: deque[tuple[int, io.BytesIO]] = deque(maxlen=2)
 
     @asynccontextmanager
     async def receive(self, request: Request) -> AsyncIterator[bytes | Form]:
@@ -93,8 +95,10 @@ class Uploads:
         self, request: Request, start: bytes, length: int, count: Callable[[int], None]
     ) -> bytes:
         # A camera's frames all have one length, and new memory is slow to touch. BytesIO makes a
-        # copy by itself if the last frame is still in use.
-        spare = self._spare.pop(length, None)
+        # copy by itself if that frame is still in use.
+        spare = None
+        if len(self._spares) == 2 and self._spares[0][0] == length:
+            spare = self._spares.popleft()[1]
         if spare:  # It takes its memory at once, where a new buffer does so as it fills.
             count(length - len(start))
         whole = spare or io.BytesIO(bytes(length))
@@ -102,7 +106,7 @@ class Uploads:
         whole.write(start)
         await request.scope[READ_REST](whole.getbuffer()[len(start) :], None if spare else count)
         if SMALL < length <= MOST_SPARE:
-            self._spare = {length: whole}
+            self._spares.append((length, whole))
         return whole.getvalue()
 
     def _check(self, size: int) -> None:

@@ -45,11 +45,11 @@ def test_settings_in_the_docs_and_deploy_files_are_the_real_ones():
     assert named([*DEPLOY.rglob("*.*"), *ROOT.glob("docs/*.md"), ROOT / "README.md"]) <= real
 
 
-def test_prometheus_scrapes_the_service_and_every_dashboard_query_has_data(server, tmp_path):
+def test_prometheus_scrapes_the_service_and_every_dashboard_query_has_data(station, tmp_path):
     config = yaml.safe_load((DEPLOY / "prometheus" / "prometheus.yml").read_text())
     config["global"]["scrape_interval"] = "200ms"
     config["rule_files"] = [str(DEPLOY / "prometheus" / "alerts.yml")]
-    config["scrape_configs"][0]["static_configs"] = [{"targets": [f"127.0.0.1:{server.port}"]}]
+    config["scrape_configs"][0]["static_configs"] = [{"targets": [f"127.0.0.1:{station.port}"]}]
     (tmp_path / "config.yml").write_text(yaml.safe_dump(config))
     panels = json.loads((DEPLOY / "grafana" / "dashboard.json").read_text())["panels"]
     queries = [t["expr"].replace("$__rate_interval", "1m") for p in panels for t in p["targets"]]
@@ -69,7 +69,7 @@ def test_prometheus_scrapes_the_service_and_every_dashboard_query_has_data(serve
 
         def has_data(query):
             for frame in [next(frames)] * 2:
-                server.client.post("/score", content=frame)
+                station.client.post("/score?model=flange", content=frame)
             found = api.get("/api/v1/query", params={"query": query}).raise_for_status().json()
             return any(math.isfinite(float(row["value"][1])) for row in found["data"]["result"])
 

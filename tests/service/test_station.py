@@ -1,4 +1,4 @@
-"""What the engineer at the line uses: the console, the report, teaching, and the docs' examples."""
+"""What the engineer at the line uses: the report, teaching, and the docs' examples."""
 
 import json
 import os
@@ -18,7 +18,6 @@ import cv2
 import numpy as np
 import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
 
 from loadtests.load import unseen
 from loadtests.rig import metric
@@ -28,39 +27,17 @@ from models.scoring.rules import Rules
 from service.launch import free_port, served
 from service.store import Store
 from tests.support import (
+    MARKUP,
     ROOT,
     encode,
     eventually,
     fit_tiny,
+    fits_the_screen,
     good,
-    require,
     stained,
     verdict,
     write_images,
 )
-
-MARKUP = "<img src=x onerror=alert(1)> it's.jpg"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    expect.set_options(timeout=60_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=require("chromium"), args=["--disable-quic"]
-        )
-
-
-@pytest.fixture
-def page(browser):
-    """A tablet's screen. A script error, or a request to another host, fails the test."""
-    page, faults = browser.new_page(viewport={"width": 768, "height": 1024}, has_touch=True), []
-    local = re.compile(r"(blob:)?http://127\.0\.0\.1|data:|file:")
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("request", lambda request: local.match(request.url) or faults.append(request.url))
-    yield page
-    page.close()
-    assert not faults
 
 
 @pytest.fixture(scope="module")
@@ -70,57 +47,6 @@ def keyed(tiny_model, tmp_path_factory):
     Store(home / "models").add("flange", replace(tiny_model, spec=spec))
     with served([], home / "log", {"BENTOML_HOME": str(home), "GYROSCAN_API_KEY": "k3y"}) as server:
         yield server
-
-
-def fits_the_screen(page):
-    return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-
-
-def test_the_console_by_keyboard_with_a_key(page, keyed, tmp_path):
-    (tmp_path / MARKUP).write_bytes(stained(0))
-    page.goto(keyed.url)
-    expect(page.get_by_role("status")).to_have_text("This service needs its key.")
-    page.keyboard.type("k3y\n")
-    expect(page.get_by_label("Model")).to_have_value("flange")
-    with page.expect_file_chooser() as chooser:
-        for key in ("Tab", "Tab", "Tab", "Tab", "Space"):
-            page.keyboard.press(key)
-    chooser.value.set_files(tmp_path / MARKUP)
-
-    card = page.locator("article")
-    expect(card.locator(".this")).to_be_visible()
-    expect(card.locator(".verdict")).to_have_text("reject")
-    expect(card.locator(".name")).to_have_text(MARKUP)
-    expect(card.locator("tbody")).to_contain_text("mm²")
-    expect(card.locator(".heatmap")).to_have_js_property("naturalWidth", 384)
-    assert card.locator(".good").count() == 40 and fits_the_screen(page)
-    line = card.locator("code").inner_text()
-    env = os.environ | {"GYROSCAN_API_KEY": "k3y"}
-    reply = json.loads(subprocess.check_output(line, shell=True, cwd=tmp_path, env=env))
-    assert "k3y" not in line and reply["verdict"] == "reject"
-    assert reply["regions"][0]["mm"]["area"] == pytest.approx(reply["regions"][0]["area"] / 100)
-
-
-def test_the_console_shows_every_outcome_of_dropped_files(page, server):
-    page.goto(server.url)
-    expect(page.get_by_label("Model")).to_have_value("flange")
-    files = [list(image) for image in (good(0), encode(flange(0) // 20, "JPEG"), b"text")]
-    dropped = page.evaluate_handle(
-        """files => {
-          const transfer = new DataTransfer();
-          for (const bytes of files) transfer.items.add(new File([new Uint8Array(bytes)], "part"));
-          return transfer;
-        }""",
-        files,
-    )
-    page.dispatch_event("#drop", "drop", {"dataTransfer": dropped})
-    expect(page.locator(".verdict")).to_have_text(["not inspected", "uninspectable", "pass"])
-    expect(page.locator(".summary")).to_contain_text(["not a JPEG", "too dark", "threshold"])
-
-
-def test_the_docs_page_lists_the_routes(page, server):
-    page.goto(f"{server.url}/docs")
-    expect(page.get_by_text("/score", exact=True)).to_be_visible()
 
 
 def test_the_report_shows_planted_defects_and_mistakes(

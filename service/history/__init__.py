@@ -1,0 +1,1 @@
+"""The record of inspections. docs/history.md describes it."""

@@ -1,0 +1,1 @@
+"""Alembic's folder. Each revision is one format of the history, and never changes."""
