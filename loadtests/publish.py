@@ -207,6 +207,13 @@ TABLES: dict[str, Callable[[], str]] = {
     ),
     "commands": listing("commands", "Command", COST),
     "kinds": kinds,
+    "line_drill": lambda: table(["", "Count"], read("line")["drill"].items()),
+    "line_added": listing(
+        "added",
+        "Frame",
+        {"request": "Bare request, ms", "line": "Through the line, ms", "added": "Added, ms"},
+        "line",
+    ),
     "history_overhead": listing(
         "overhead",
         "Model and frames",

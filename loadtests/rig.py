@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
+import httpx
 import psutil
 import redis
 from prometheus_client.parser import text_string_to_metric_families
@@ -107,8 +108,13 @@ def memory_mib(service: Served) -> float:
     return sum(process.memory_info().rss for process in processes) / 2**20
 
 
+def samples(url: str, name: str) -> list[tuple[dict[str, str], float]]:
+    """The labels and the value of each sample of that name."""
+    families = text_string_to_metric_families(httpx.get(f"{url}/metrics", trust_env=False).text)
+    return [(s.labels, s.value) for family in families for s in family.samples if s.name == name]
+
+
 def metric(service: Served, name: str, **labels: str) -> float:
     """The sum of the samples of that name that have these labels."""
-    families = text_string_to_metric_families(service.client.get("/metrics").text)
-    samples = (sample for family in families for sample in family.samples)
-    return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+    found = samples(service.url, name)
+    return sum(value for own, value in found if labels.items() <= own.items())

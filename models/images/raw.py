@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 
 from models.errors import GyroscanError, UnreadableImage
+from models.images.encoding import png
 from models.images.header import Header, reduced
 
 # Values of over 8 bits take two bytes, little-endian, and lie in the low bits.
@@ -59,18 +60,25 @@ class Raw:
     def __str__(self) -> str:
         return f"{self.width}x{self.height}-{self.format}"
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.height, self.width, *[3] * (self.format.colours in ("RGB", "BGR"))
+
+    @property
+    def length(self) -> int:
+        """In bytes."""
+        return math.prod(self.shape) * (1 + (self.format.bits > 8))
+
     def header(self, data: bytes) -> Header:
-        colours, bits = self.format.colours, self.format.bits
-        shape = self.height, self.width, *[3] * (colours in ("RGB", "BGR"))
-        deep = bits > 8
-        if len(data) != (length := math.prod(shape) * (1 + deep)):
+        colours, bits, deep = self.format.colours, self.format.bits, self.format.bits > 8
+        if len(data) != (length := self.length):
             raise UnreadableImage(
                 f"{self.width} x {self.height} px of {colours}{bits} are {length:,} bytes, "
                 f"and the body has {len(data):,}"
             )
 
         def read(shrink: int) -> np.ndarray:
-            pixels = np.frombuffer(data, "<u2" if deep else np.uint8).reshape(shape)
+            pixels = np.frombuffer(data, "<u2" if deep else np.uint8).reshape(self.shape)
             if self.format.mosaic:
                 return demosaiced(pixels, colours)
             if colours == "BGR":
@@ -79,6 +87,22 @@ class Raw:
 
         white = 2**bits - 1 if self.format.stated_depth else None
         return Header(self.width, self.height, read, deep, white, content=data)
+
+
+def as_file(data: bytes, raw: Raw, grey_as_rgb: bool = False) -> tuple[bytes, str]:
+    """An image file that gets the same result as this raw frame, and its suffix.
+
+    A model of Bayer files needs `grey_as_rgb`, since it would read a grey file as a mosaic.
+    """
+    header = raw.header(data)
+    samples = np.asarray(header.read(1))
+    if grey_as_rgb and samples.ndim == 2:
+        samples = cv2.cvtColor(samples, cv2.COLOR_GRAY2RGB)
+    grey = samples.ndim == 2
+    if header.white:  # Only a PGM or PPM file can state it.
+        head = f"P{5 if grey else 6} {raw.width} {raw.height} {header.white}\n"
+        return head.encode() + samples.astype(">u2").tobytes(), ".pgm" if grey else ".ppm"
+    return png(samples if grey else cv2.cvtColor(samples, cv2.COLOR_RGB2BGR)), ".png"
 
 
 def demosaiced(mosaic: np.ndarray, pattern: str) -> np.ndarray:

@@ -11,6 +11,7 @@ from service.cli import (
     explore,
     fit,
     history,
+    line,
     measure,
     rules,
     score,
@@ -34,6 +35,7 @@ app.command()(measure.evaluate)
 app.command()(score.score)
 app.command()(compare.compare)
 app.command()(serve.serve)
+app.command()(line.line)
 # --good and --bad each take many files. An option cannot do that, so they are parsed as arguments.
 app.command(context_settings={"ignore_unknown_options": True})(teach.teach)
 app.command()(history.history)

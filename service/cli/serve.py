@@ -1,13 +1,12 @@
 import os
-import socket
 import tempfile
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from models.errors import GyroscanError
 from service.cli.shared import HistoryOption
+from service.network import require_port
 from service.store import Store
 lazy from service import app, internals
 
@@ -26,11 +25,7 @@ def serve(
     history: HistoryOption = None,
 ) -> None:
     """Serve /score, /mask and /embed."""
-    try:
-        family, *_, address = min(socket.getaddrinfo(host, port))
-        socket.create_server(address, family=family).close()
-    except OSError as error:
-        raise GyroscanError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+    address = require_port(host, port)
     if names:
         os.environ["GYROSCAN_MODELS"] = ",".join(names)
     if history:
@@ -48,7 +43,7 @@ def serve(
             scratch,
             # Not the user's folder, where a service.py or models/ would shadow ours.
             working_dir=str(Path(app.__file__).parents[1]),
-            host=str(address[0]),
+            host=address,
             port=port,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
         )

@@ -36,7 +36,10 @@ def test_dockerfiles_pass_hadolint():
 
 
 def test_settings_in_the_docs_and_deploy_files_are_the_real_ones():
-    real = {f"GYROSCAN_{name.upper()}" for name in [*Settings.model_fields, "trunk_weights"]}
+    real = {
+        f"GYROSCAN_{name.upper()}"
+        for name in [*Settings.model_fields, "trunk_weights", "mqtt_password"]
+    }
 
     def named(files):
         return {name for file in files for name in re.findall(r"GYROSCAN_\w+", file.read_text())}
