@@ -21,7 +21,9 @@ FILE = "history.sqlite"
 WAIT_SECONDS = 10
 WRITERS_LOCK = int.from_bytes(b"gyroscan")
 
-_migrating = Lock()  # Alembic keeps its state in a module.
+_migrating = (
+    Lock()
+)  # Alembic keeps its state in a module, and SQLite cannot start WAL twice at once.
 
 
 class Database:
@@ -71,15 +73,14 @@ class Database:
             return
         if self.folder:
             self.folder.mkdir(parents=True, exist_ok=True)
-        with self._engine.connect() as connection:
+        with _migrating, self._engine.connect() as connection:
             if _format(connection) < FORMAT:
                 self._wait_for_turn(connection)
                 if not self.folder:
                     connection.exec_driver_sql("SET LOCAL statement_timeout = 0")
                 config = Config(attributes={"connection": connection})
                 config.set_main_option("script_location", f"{__package__}:migrations")
-                with _migrating:
-                    command.upgrade(config, "head")
+                command.upgrade(config, "head")
                 connection.commit()
         self._migrated = True
 

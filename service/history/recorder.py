@@ -27,7 +27,8 @@ from service.settings import MIB, Settings
 WRITE_SECONDS, RETRY_SECONDS, PRUNE_SECONDS, STOP_SECONDS = 0.5, 2, 5, 10
 MOST_RECORDS, MOST_IMAGE_BYTES = 50_000, 256 * MIB  # That wait in memory.
 BATCH = 500
-LIVE_CPU_SHARE = 0.007  # Of one core. With large frames, the live picture changes less often.
+# The live picture may take these shares of one core: while parts come, and after a pause.
+BUSY_CPU_SHARE, PAUSE_CPU_SHARE, PAUSE_SECONDS = 0.007, 0.1, 0.4
 
 log = logging.getLogger("gyroscan")
 
@@ -70,6 +71,7 @@ class Recorder:
         self._written: list[tuple[Row, int]] = []  # Files that their records do not show yet.
         self._image_bytes, self._counting = 0, Lock()
         self._newest: dict[str, tuple[Row, bytes, dict[str, float]]] = {}
+        self._drawn: dict[str, tuple[float, float]] = {}  # When, and in how many seconds.
         self._closing = False
         for what in ("record", "image"):  # So that Prometheus sees the first loss as an increase.
             metrics.HISTORY_LOST.labels(what)
@@ -168,11 +170,17 @@ class Recorder:
         return 0 if self._images else WRITE_SECONDS
 
     def _write_newest(self) -> float:
-        start = time.thread_time()
-        for model in list(self._newest):
-            newest = live.of(*self._newest.pop(model), self._settings.max_pixels)
-            live.store(self.history.database, model, newest)
-        return max(WRITE_SECONDS / 4, (time.thread_time() - start) / LIVE_CPU_SHARE)
+        """Decoding a frame again takes time. So it is done rarely, unless the line has a pause."""
+        for model, (row, _, _) in list(self._newest.items()):
+            pausing = (datetime.now(UTC) - row["time"]).total_seconds() > PAUSE_SECONDS
+            share = PAUSE_CPU_SHARE if pausing or self._closing else BUSY_CPU_SHARE
+            drawn, cost = self._drawn.get(model, (0, 0))
+            if time.monotonic() > drawn + cost / share:
+                start = time.thread_time()
+                newest = live.of(*self._newest.pop(model), self._settings.max_pixels)
+                live.store(self.history.database, model, newest)
+                self._drawn[model] = time.monotonic(), time.thread_time() - start
+        return PAUSE_SECONDS / 2
 
     def _prune(self) -> float:
         oldest = datetime.now(UTC) - timedelta(self._settings.history_days)
