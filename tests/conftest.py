@@ -138,7 +138,13 @@ def redis(tmp_path):
 
 
 @pytest.fixture
-def run(home, monkeypatch, capsys):
+def few_copies(monkeypatch):
+    """Disturbed copies of the images are most of a small fit's time."""
+    monkeypatch.setattr(sampling, "DISTURBED_TILES", 32)
+
+
+@pytest.fixture
+def run(home, monkeypatch, capsys, few_copies):
     """Runs the command in this process. Returns its output, and its error message if it failed."""
 
     def call(*arguments):
@@ -150,5 +156,4 @@ def run(home, monkeypatch, capsys):
     monkeypatch.setenv("BENTOML_HOME", str(home))
     monkeypatch.chdir(home.parent)
     monkeypatch.setitem(PRESETS, "fast", replace(PRESETS["fast"], training=TINY.training))
-    monkeypatch.setattr(sampling, "DISTURBED_TILES", 32)  # Most of a small fit's time.
     return call

@@ -80,7 +80,9 @@ def test_a_warm_batch_gives_the_scores_of_lone_cold_frames(real_model, warm, dev
 
 
 def test_lanes_and_other_shapes_do_not_mix_results(warm):
-    batches = [[*IMAGES[n : n + 3], encode(flange(n)[:330])] for n in range(0, 32, 4)]
+    batches = [
+        [*IMAGES[n : n + 3], encode(flange(n)[:330])] for n in range(0, 16 * warm.runner.lanes, 4)
+    ]
     expected = [scores(warm, batch) for batch in batches]
     with ThreadPoolExecutor(2 * warm.runner.lanes) as pool:
         found = list(pool.map(lambda batch: scores(warm, batch), batches * 2))

@@ -32,6 +32,7 @@ from tests.support import (
 )
 
 
+@pytest.mark.usefixtures("few_copies")
 def test_the_same_seed_gives_the_same_model(good_files, tiny_backbone):
     first, again, other = (fit_tiny(good_files[:6], tiny_backbone, seed=s).model for s in (0, 0, 1))
     assert first.spec == again.spec != other.spec
@@ -48,6 +49,7 @@ def test_unseen_good_parts_are_rejected_at_about_the_chosen_rate(tmp_path, tiny_
     assert 0.4 < np.mean([result.p_value for result in results]) < 0.65
 
 
+@pytest.mark.usefixtures("few_copies")
 def test_each_image_is_calibrated_by_heads_that_never_saw_it(
     good_files, tiny_backbone, monkeypatch
 ):
@@ -65,6 +67,7 @@ def test_each_image_is_calibrated_by_heads_that_never_saw_it(
     assert seen[-1].all()
 
 
+@pytest.mark.usefixtures("few_copies")
 def test_copies_do_not_flatter_the_calibration(tmp_path, good_files, tiny_backbone):
     for index, file in enumerate(good_files[:16]):
         shutil.copy(file, tmp_path / f"{index}.jpg")
@@ -76,6 +79,7 @@ def test_copies_do_not_flatter_the_calibration(tmp_path, good_files, tiny_backbo
     assert len(fitted.model.spec.calibration.scores) == 16
 
 
+@pytest.mark.usefixtures("few_copies")
 def test_a_folder_as_people_keep_it(tmp_path, tiny_backbone):
     names = ["a.JPG", "Früh schicht/pièce 1.Png", "deep/er/b.TIFF", "c.bmp", "d.webp", "e.pgm"]
     for seed, name in enumerate(names):
@@ -102,6 +106,7 @@ def test_too_few_different_images_are_refused(good_files, tiny_backbone):
         fit_tiny(good_files[:2] * 10, tiny_backbone)
 
 
+@pytest.mark.usefixtures("few_copies")
 def test_a_defect_among_the_good_images_is_named_and_left_out(tmp_path, good_files, tiny_backbone):
     (tmp_path / "oops.jpg").write_bytes(stained(0))
     fitted = fit_tiny([*good_files, tmp_path / "oops.jpg"], tiny_backbone)
@@ -109,6 +114,7 @@ def test_a_defect_among_the_good_images_is_named_and_left_out(tmp_path, good_fil
     assert Inspector(fitted.model, "cpu").inspect(stained(1)).verdict == "reject"
 
 
+@pytest.mark.usefixtures("few_copies")
 def test_a_12_bit_camera_fits_like_its_8_bit_twin(tmp_path, tiny_backbone):
     greys = [flange(seed)[..., 1] for seed in range(6)]
     deep = [(grey * (4095 / 255)).round().astype(np.uint16) for grey in greys]
@@ -133,6 +139,7 @@ def test_the_sample_does_not_grow_with_images_or_tiles(good_files, tiny_backbone
     assert len(sample.patches.images.unique()) == 24
 
 
+@pytest.mark.usefixtures("few_copies")
 def test_the_detail_head_maps_a_tiled_frame_at_twice_the_resolution(good_files, tiny_backbone):
     tiling = Tiling(patches=196, patch_size=28, tile_side=10, max_zoom=4)
     preset = replace(TINY, tiling=tiling, heads=replace(TINY.heads, detail_centres=200))

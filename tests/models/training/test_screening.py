@@ -1,4 +1,7 @@
-"""Defects in the training folder are named and left out, and good folders lose nothing."""
+"""Defects in the training folder are named and left out, and good folders lose nothing.
+
+Good folders, real bottles and the smallest folders get the default number of disturbed copies.
+"""
 
 import shutil
 from dataclasses import replace
@@ -34,8 +37,10 @@ def defects(folder, count):
 
 @pytest.mark.parametrize(("goods", "bads"), [(4, 1), (8, 2), (40, 2), (40, 10)])
 def test_similar_defects_are_named_and_their_like_is_rejected(
-    goods, bads, tmp_path, good_files, tiny_backbone
+    goods, bads, tmp_path, good_files, request
 ):
+    if goods > 4:
+        request.getfixturevalue("few_copies")
     bad = defects(tmp_path, bads)
     fitted = quick_fit([*good_files[:goods], *bad])
     assert sorted(fitted.suspects) == sorted(bad)
@@ -44,6 +49,7 @@ def test_similar_defects_are_named_and_their_like_is_rejected(
     assert sum(inspector.inspect(good(seed)).verdict == "pass" for seed in range(20)) >= 17
 
 
+@pytest.mark.usefixtures("few_copies")
 def test_defects_that_lie_together_in_a_large_folder_are_found(tmp_path, monkeypatch):
     monkeypatch.setattr(oddness, "GROUP", 34)
     bad = defects(tmp_path, 20)
@@ -51,6 +57,7 @@ def test_defects_that_lie_together_in_a_large_folder_are_found(tmp_path, monkeyp
     assert set(bad) <= set(fitted.suspects) and len(fitted.suspects) <= 22
 
 
+@pytest.mark.usefixtures("few_copies")
 def test_copies_of_a_defect_are_left_out_with_it(tmp_path, good_files):
     (bad,) = defects(tmp_path, 1)
     copy = shutil.copy(bad, tmp_path / "again.jpg")
@@ -64,6 +71,7 @@ def test_a_good_folder_loses_nothing(count, good_files):
     assert quick_fit(good_files[:count]).suspects == []
 
 
+@pytest.mark.usefixtures("few_copies")
 def test_outliers_can_be_trusted_and_are_still_named(tmp_path, good_files):
     (bad,) = defects(tmp_path, 1)
     fitted = quick_fit([*good_files[:19], bad], keep_outliers=True)
