@@ -1,7 +1,8 @@
 """One history: its records and their images. The service and the command line both use this."""
 
+import time
 from collections.abc import Iterator, Sequence
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 
 import sqlalchemy as sa
 import xxhash
@@ -15,6 +16,8 @@ from service.history.records import MOST_IN_A_PAGE, Page, Record, Review, Search
 from service.history.tables import column, inspections, trash
 from service.history.writing import Row
 from service.settings import Settings
+
+IMAGE_SECONDS = 5
 
 
 class History:
@@ -45,6 +48,19 @@ class History:
     def record(self, id: int) -> Record:
         with self.database.reading() as connection:
             return _record(connection, id)
+
+    def with_image(self, id: int) -> tuple[bytes, Record]:
+        """A record is written a moment before its image. This waits for that moment."""
+        recent = datetime.now(UTC) - timedelta(seconds=IMAGE_SECONDS)
+        unwritten = sa.exists().where(
+            column.id == id, column.image_bytes == 0, column.time > recent
+        )
+        for _ in range(10 * IMAGE_SECONDS):
+            with self.database.reading() as connection:
+                if not connection.scalar(sa.select(unwritten)):
+                    break
+            time.sleep(0.1)
+        return self.image(record := self.record(id)), record
 
     def image(self, record: Record) -> bytes:
         """The bytes that were sent."""

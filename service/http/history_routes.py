@@ -147,7 +147,7 @@ async def image(request: Request, id: Id) -> Response:
     as_file, history = AsFile.read(request).as_file, _history(request)
 
     def read() -> bytes:
-        sent = history.image(record := history.record(id))
+        sent, record = history.with_image(id)
         return pictures.as_file(sent, record) if as_file else sent
 
     return Response(await _run(read, _drawing), 200, _INERT, "application/octet-stream")
@@ -159,7 +159,7 @@ async def picture(request: Request, id: Id) -> Response:
     side, history = Side.read(request).side, _history(request)
 
     def draw() -> bytes:
-        sent = history.image(record := history.record(id))
+        sent, record = history.with_image(id)
         return pictures.picture(sent, record, side, history.max_pixels)
 
     return Response(await _run(draw, _drawing), 200, _INERT, "image/jpeg")

@@ -6,6 +6,7 @@ import shutil
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
+from threading import Timer
 
 import pytest
 import sqlalchemy as sa
@@ -194,6 +195,14 @@ def test_the_shift_is_counted_in_full_when_its_records_are_gone(history):
     with history.database.reading() as connection:
         shift = summary.summary(connection, "cap", NOW - timedelta(hours=8))
     assert shift.counts == Counter(verdicts) and len(shift.intervals) <= summary.MOST_INTERVALS
+
+
+def test_an_image_that_is_still_being_written_is_waited_for(history):
+    with history.database.writing() as connection:
+        (row,) = writing.add(connection, [entry(b"pixels", keep=True, time=datetime.now(UTC))])
+    history.images.write(file_of(row), b"pixels")
+    Timer(0.2, history.note_images, [[(row, 6)]]).start()
+    assert history.with_image(row["id"])[0] == b"pixels"
 
 
 def test_a_damaged_or_missing_image_is_never_given_out(history, tmp_path):
