@@ -20,9 +20,9 @@ import psutil
 import xxhash
 from PIL import Image
 
-from loadtests.line_rig import FakeCamera, Line, Plc, Process, mosquitto, subscribed
+from loadtests.line_rig import FakeCamera, Line, Plc, mosquitto, subscribed
 from loadtests.records import HERE, HOME, record, run_sections
-from loadtests.rig import samples
+from loadtests.rig import Process, samples
 from models.images.synthetic import DEFECTS, SIDE, flange, flawed_flange
 from models.scoring.rules import Rules
 from models.training.fit import fit

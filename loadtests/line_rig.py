@@ -1,50 +1,20 @@
 """What stands around `gyroscan line`, on loopback: a PLC, a camera and a broker."""
 
 import json
-import os
 import socket
 import struct
-import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import paho.mqtt.client as paho
 import tomli_w
 
-from loadtests.records import HERE
-from loadtests.rig import program, wait_for_port
+from loadtests.rig import Process, program
 from service.launch import free_port
-
-
-class Process:
-    """A program that can be killed and started again."""
-
-    def __init__(self, command: Sequence[Any], log: Path, port: int | None = None) -> None:
-        self._command, self.log, self.port = list(map(str, command)), log, port
-
-    def start(self) -> None:
-        env = os.environ | {"PYTHONPATH": str(HERE.parent)}
-        with self.log.open("ab") as output:
-            self.process = subprocess.Popen(
-                self._command, stdout=output, stderr=output, cwd=self.log.parent, env=env
-            )
-        if self.port:
-            wait_for_port(self.port)
-
-    def kill(self) -> None:
-        self.process.kill()
-        self.process.wait()
-
-    def __enter__(self) -> Self:
-        self.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.kill()
 
 
 class FakeCamera(Process):

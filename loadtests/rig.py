@@ -8,14 +8,14 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import httpx
 import psutil
 import redis
 from prometheus_client.parser import text_string_to_metric_families
 
-from loadtests.records import WORK
+from loadtests.records import HERE, WORK
 from service.launch import Served, free_port
 
 
@@ -47,9 +47,36 @@ def running(
             process.kill()
 
 
-class RedisServer:
+class Process:
+    """A program that can be killed and started again."""
+
+    def __init__(self, command: Sequence[Any], log: Path, port: int | None = None) -> None:
+        self._command, self.log, self.port = list(map(str, command)), log, port
+
+    def start(self) -> None:
+        env = os.environ | {"PYTHONPATH": str(HERE.parent)}
+        with self.log.open("ab") as output:
+            self.process = subprocess.Popen(
+                self._command, stdout=output, stderr=output, cwd=self.log.parent, env=env
+            )
+        if self.port:
+            wait_for_port(self.port)
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+
+
+class RedisServer(Process):
     def __init__(self, folder: Path, password: str | None = None, tls: bool = False) -> None:
-        self.port = free_port()
+        self.port, self.log = free_port(), folder / "redis.log"
         self._command = ["redis-server", "--bind", "127.0.0.1", "--save", "", "--dir", str(folder)]
         address = f"{f':{password}@' if password else ''}127.0.0.1:{self.port}/0"
         self.url = f"redis://{address}"
@@ -62,18 +89,6 @@ class RedisServer:
             self._command += ["--tls-cert-file", str(certificate), "--tls-key-file", str(key)]
             self.url = f"rediss://{address}?ssl_ca_certs={certificate}"
         self.client = redis.Redis.from_url(self.url)
-
-    def start(self) -> None:
-        self.process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL)
-        wait_for_port(self.port)
-
-    def kill(self) -> None:
-        self.process.kill()
-        self.process.wait()
-
-    def __enter__(self) -> Self:
-        self.start()
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.client.close()

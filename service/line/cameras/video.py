@@ -108,7 +108,10 @@ class LiveVideo(Source):
         """Reads the next frame, and says when it was taken."""
         if not self._capture.grab():
             raise OSError("it sends no frames")
-        return self._clock.taken(self._capture.get(cv2.CAP_PROP_POS_MSEC) / 1000, time.monotonic())
+        stamp, now = self._capture.get(cv2.CAP_PROP_POS_MSEC) / 1000, time.monotonic()
+        if (taken := self._clock.taken(stamp, now)) < now - SILENT_MS / 1000:
+            raise OSError("its frames are seconds old, or its clock has jumped")
+        return taken
 
     def idle(self) -> None:
         self._grab()

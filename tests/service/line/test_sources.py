@@ -4,16 +4,19 @@ import asyncio
 import threading
 import time
 from contextlib import contextmanager
+from unittest.mock import Mock
 
 import av
+import cv2
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loadtests.line_rig import Process
+from loadtests.rig import Process
 from models.images.synthetic import flange
 from service.launch import free_port
+from service.line.cameras import video
 from service.line.cameras.base import Camera
 from service.line.cameras.folder import WatchedFolder
 from service.line.cameras.video import Clock, LiveVideo
@@ -77,6 +80,16 @@ def test_a_frame_that_was_held_up_never_looks_new(offset, delays):
     for n, delay in enumerate([0, *delays]):
         arrived = max(arrived, (taken := 1000 + n / 25) + delay)
         assert clock.taken(taken + offset, arrived) == pytest.approx(taken, abs=0.002)
+
+
+def test_a_stream_whose_clock_jumps_back_is_opened_again(monkeypatch):
+    stamps = iter([60_000, 60_040, 0])
+    capture = Mock(get=lambda _: next(stamps))
+    monkeypatch.setattr(video, "CATCH_UP_SECONDS", -1)
+    monkeypatch.setattr(cv2, "VideoCapture", lambda *_: capture)
+    source = LiveVideo(Stream(source="rtsp", url="rtsp://127.0.0.1/top"))
+    with pytest.raises(OSError, match="clock has jumped"), source.connected():
+        source.idle()
 
 
 @contextmanager
