@@ -77,7 +77,8 @@ def _print(file: Path, result: Inspection | GyroscanError, of: Version, as_json:
         reply = ScoreReply.of(result, ModelName(name=of.name, version=of.version), cached=False)
         typer.echo(json.dumps({"file": str(file), **reply.model_dump()}))
     else:
-        note = f"  ({result.reason})" if result.reason else ""
+        why = result.reason or ", ".join(dict.fromkeys(result.kinds))
+        note = f"  ({why})" if why else ""
         typer.echo(
             f"{result.verdict:<13} score {result.score:6.2f}  p {result.p_value:<8.2g} "
             f"{typer.format_filename(file)}{note}"

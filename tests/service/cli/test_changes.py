@@ -5,7 +5,7 @@ from PIL import Image
 
 from models.images.synthetic import flange
 from models.scoring.rules import Rules
-from tests.support import stained, write_images
+from tests.support import marked, stained, write_images
 
 
 @pytest.fixture
@@ -49,6 +49,24 @@ def test_no_rule_lets_a_taught_defect_pass(run, store, defect):
     for rule in (("--threshold", 1e6), ("--ignore", zone)):
         assert "the known defect stain.jpg would pass" in run("rules", "flange", *rule)[1]
     assert len(store.versions("flange")) == 2
+
+
+def test_kinds_are_named_after_or_before_their_images(run, store, tmp_path):
+    for kind in ("red", "blue"):
+        (tmp_path / f"{kind}.jpg").write_bytes(marked(0, kind))
+    for words in (
+        "--bad red.jpg --kind rust --bad blue.jpg --kind=ink",
+        "--kind rust --bad red.jpg --kind ink --bad blue.jpg",
+    ):
+        assert run("teach", store.find("flange"), *words.split())[1] is None
+        lines = run("score", "flange:latest", "red.jpg", "blue.jpg")[0].splitlines()
+        assert [line.split()[-1] for line in lines] == ["(rust)", "(ink)"]
+    for words in (
+        "--good red.jpg --kind rust",
+        "--bad red.jpg --kind rust --kind ink",
+        "--bad red.jpg --kind rust blue.jpg --kind ink",
+    ):
+        assert "its own --bad" in run("teach", "flange", *words.split())[1]
 
 
 def test_a_new_fit_keeps_rules_and_lessons(run, refit, defect):
