@@ -11,11 +11,13 @@ demo: install
 
 # The tests run in two groups, side by side on one thread each, which is faster than in turn.
 # The first has every test that needs the default model, so that it is fitted only once.
+# Tests start many processes, so Python must keep its bytecode. It compiles only what they import.
 DEMO := tests/service/cli/test_demo.py
 SLOW := $(addprefix tests/models/training/test_,screening.py fitting.py paper.py)
 test:
 	$(MAKE) --jobs 2 .venv/installed-dev programs
-	OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 $(MAKE) --jobs 2 --output-sync lint test-models test-service
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 \
+		$(MAKE) --jobs 2 --output-sync lint test-models test-service
 
 test-models:
 	$(BIN)/pytest tests/models $(DEMO) $(addprefix --ignore ,$(SLOW))

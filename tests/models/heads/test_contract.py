@@ -128,6 +128,11 @@ def test_no_head_reads_a_value_so_a_cuda_graph_can_record_them_all(model):
     maps, sums = detector(*(tensor.to("meta") for tensor in inputs([tile] * 2)))
     outputs = maps | detector.summarise(sums)
     assert set(HEADS) <= outputs.keys()
+    # These two only name a defect's kind. No score depends on them.
+    assert (outputs.pop("odd_patches").dtype, outputs.pop("odd_places").dtype) == (
+        torch.half,
+        torch.long,
+    )
     assert {tensor.dtype for tensor in outputs.values()} == {torch.float32}
 
 

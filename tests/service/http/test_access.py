@@ -1,5 +1,6 @@
 import asyncio
 import socket
+from unittest.mock import Mock
 
 import httpx
 import pytest
@@ -13,7 +14,9 @@ from tests.support import good
 
 def status(path, client="127.0.0.1", headers=None, **settings):
     """Of the gate alone, for a client that claims any address."""
-    transport = httpx.ASGITransport(Gate(Response(), Settings(**settings)), client=(client, 1))
+    transport = httpx.ASGITransport(
+        Gate(Response(), Settings(**settings), Mock()), client=(client, 1)
+    )
     request = httpx.Request("POST", f"http://localhost:3000{path}", headers=headers)
     return asyncio.run(transport.handle_async_request(request)).status_code
 

@@ -161,7 +161,8 @@ def test_three_routes_cost_one_pass(server, together):
 
 
 def test_under_load_batches_form_and_bad_images_fail_alone(server, tiny_inspector):
-    images = [good(4), stained(4), good(5)[:4000], encode(flange(6)[:340], "JPEG")]
+    # A PNG is decoded beside the event loop. Otherwise the tiny model could keep pace, unbatched.
+    images = [good(4), stained(4), good(5)[:4000], encode(flange(6)[:340])]
     server.client.post("/score", content=fresh(encode(flange(0)[:1, :1])))  # Must not skew timing.
     expected = sorted(tiny_inspector.inspect(images[i]).score for i in (0, 1, 3))
     frames = (frame for frame, _ in zip(unseen(images), range(2000), strict=False))
