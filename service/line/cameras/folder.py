@@ -50,6 +50,8 @@ class WatchedFolder(Source):
     def connected(self) -> Iterator[None]:
         for name in (WORKING, DONE):
             (self._root / name).mkdir(exist_ok=True)
+        if self._deadline is not None:  # Before the scan, so that those files count as old.
+            self._recover()
         self._seen = {}
         self._scan()
         for seen in self._seen.values():
@@ -102,7 +104,7 @@ class WatchedFolder(Source):
             file.unlink()
 
     def _recover(self) -> None:
-        """Files that a crash left without a result get one now."""
+        """Puts back the files that a crash left without a result."""
         if not self._started:
             for file in list((self._root / WORKING).iterdir()):
                 own = self._root / file.name.partition("_")[2]
@@ -111,7 +113,6 @@ class WatchedFolder(Source):
 
     def take(self, trigger: Trigger) -> Frame | None:
         """The file's name must hold the part's number. A late file could otherwise pass for it."""
-        self._recover()
         number = rf"(?<!\d)0*{trigger.part}(?!\d)"
         name = re.escape(self._config.name).replace(r"\*", ".*").replace(r"\{part\}", number)
         # A camera that the PLC triggers by wire may be a little ahead of the registers.
@@ -148,7 +149,6 @@ class WatchedFolder(Source):
     def idle(self) -> None:
         if self._deadline is None:
             return
-        self._recover()
         self._scan()
         for file, seen in self._seen.items():
             if time.monotonic() - seen.since > 2 * self._deadline:

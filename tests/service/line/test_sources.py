@@ -74,6 +74,14 @@ def test_a_trigger_takes_only_the_new_file_with_its_number(tmp_path):
         eventually(lambda: source.idle() or len(list(tmp_path.glob("done/*unasked*"))) == 3)
 
 
+def test_a_file_that_a_crash_left_is_no_later_triggers(tmp_path):
+    with (source := folder(tmp_path, 60)).connected():
+        (tmp_path / "1.jpg").write_bytes(good(0))
+        assert source.take(trigger(1, 30))
+    with (source := folder(tmp_path, 60)).connected():  # The PLC counts from 1 again.
+        assert source.take(trigger(1)) is None
+
+
 @given(st.floats(-1e4, 1e4), st.lists(st.floats(0, 3), min_size=1, max_size=50))
 def test_a_frame_that_was_held_up_never_looks_new(offset, delays):
     clock, arrived = Clock(), 0.0
