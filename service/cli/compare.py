@@ -62,21 +62,17 @@ def compare(
         raise GyroscanError(f"{versions[0]} is the newest version: name another to compare it with")
     if paths:
         files = [file for path in paths for file in image_files(path)]
-        pairs = _of_files(files, [inspector_for(version) for version in versions])
+        pairs = list(_of_files(files, list(map(inspector_for, versions))))
     else:
         records = _kept(history := open_history(where), versions[0].name, limit)
-        pairs = _of_records(history, records, [inspector_for(version) for version in versions])
+        pairs = list(_of_records(history, records, list(map(inspector_for, versions))))
 
-    images, marked, wrong, differences = 0, 0, [0, 0], []
-    for pair in pairs:
-        images, marked = images + 1, marked + bool(pair.mark)
-        for n, verdict in enumerate(pair.verdicts if pair.mark else ()):
-            wrong[n] += (verdict == "pass") != (pair.mark == "good")
-        if len(set(pair.verdicts)) > 1:
-            differences.append(pair)
+    images, marked = len(pairs), [pair for pair in pairs if pair.mark]
+    wrong = [sum((p.verdicts[n] == "pass") != (p.mark == "good") for p in marked) for n in (0, 1)]
+    differences = [pair for pair in pairs if len(set(pair.verdicts)) > 1]
     if as_json:
         found = {"models": list(map(str, versions)), "images": images}
-        marks = {} if paths else {"marked": marked, "wrong": wrong}
+        marks = {} if paths else {"marked": len(marked), "wrong": wrong}
         typer.echo(json.dumps(found | marks | {"differences": list(map(_json, differences))}))
         return
     typer.echo("A is {}, and B is {}.".format(*versions))
@@ -87,7 +83,7 @@ def compare(
     detail = "".join(f" {change}: {count}." for change, count in counts.items())
     typer.echo(f"{len(differences)} of {images} verdicts differ.{detail}")
     if marked:
-        typer.echo(f"Of {marked} marked parts, A gets {wrong[0]} wrong and B {wrong[1]}.")
+        typer.echo(f"Of {len(marked)} marked parts, A gets {wrong[0]} wrong and B {wrong[1]}.")
 
 
 def _json(pair: _Pair) -> dict[str, Any]:

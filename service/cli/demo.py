@@ -35,7 +35,7 @@ def demo(
     (out / "good").mkdir(parents=True, exist_ok=True)
     files = [out / "good" / f"{seed:02}.jpg" for seed in range(GOOD_PARTS)]
     for seed, file in enumerate(files):
-        Image.fromarray(flange(seed)).save(file, quality=92)
+        file.write_bytes(_jpeg(flange(seed)))
     typer.echo(f"Drew {GOOD_PARTS} good flanges in {out / 'good'}.")
     fitted = fit(
         files, PRESETS["balanced"], Rules(), backbone_weights=backbone_weights, progress=progress

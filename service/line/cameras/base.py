@@ -74,7 +74,7 @@ class Camera:
 
     async def frame(self, job: Job) -> Frame | None:
         if self.link.fault:
-            raise Failed(Fault.CAMERA, f"{self.name}: {self.link.fault}")
+            raise self._failure(self.link.fault)
         self._jobs.put((job, reply := Future[Frame | None]()))
         return await asyncio.wrap_future(reply)
 
@@ -86,11 +86,17 @@ class Camera:
                     while not self._stopping.is_set():
                         self._step()
             except Exception as error:
-                self.ended = isinstance(error, Ended)
-                self.link.fails(str(error))
+                self._lose(error)
                 give_up = time.monotonic() + RETRY_SECONDS
                 while time.monotonic() < give_up:  # Some jobs were already on their way.
                     self._serve(_refuse, RETRY_SECONDS / 5)
+
+    def _failure(self, cause: object) -> Failed:
+        return Failed(Fault.CAMERA, f"{self.name}: {cause}")
+
+    def _lose(self, error: Exception) -> None:
+        self.ended = isinstance(error, Ended)
+        self.link.fails(str(error))
 
     def _step(self) -> None:
         if not self._serve(lambda job: job(self._source), self._source.idle_seconds):
@@ -105,13 +111,12 @@ class Camera:
         if reply.set_running_or_notify_cancel():
             try:
                 reply.set_result(run(job))
+            except Failed as error:
+                reply.set_exception(self._failure(error))
             except Exception as error:
-                if not isinstance(error, Failed):  # Before the reply, whose reader looks at these.
-                    self.ended = isinstance(error, Ended)
-                    self.link.fails(str(error))
-                reply.set_exception(Failed(Fault.CAMERA, f"{self.name}: {error}"))
-                if not isinstance(error, Failed):
-                    raise
+                self._lose(error)  # Before the reply, whose reader looks at the link.
+                reply.set_exception(self._failure(error))
+                raise
         return True
 
 
